@@ -1,0 +1,34 @@
+"""Train, adapt and sample transformer language models.
+
+Names are imported when first used, so that `treadle --help` does not wait for PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import TreadleError
+
+if TYPE_CHECKING:
+    from treadle.checkpoints.export import export
+    from treadle.completion import Completion
+    from treadle.evaluation.perplexity import evaluate
+    from treadle.language_model import LanguageModel, load
+    from treadle.training.run import train
+
+__version__ = "0.1.0"
+__all__ = ["Completion", "LanguageModel", "TreadleError", "evaluate", "export", "load", "train"]
+
+_HOMES = {
+    "Completion": "completion",
+    "LanguageModel": "language_model",
+    "evaluate": "evaluation.perplexity",
+    "export": "checkpoints.export",
+    "load": "language_model",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'treadle' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"treadle.{_HOMES[name]}"), name)

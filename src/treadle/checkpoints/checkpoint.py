@@ -1,0 +1,162 @@
+"""A model on disk, opened and checked but not yet read, and the streamed load that reads it."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from treadle import ops
+from treadle.checkpoints import native
+from treadle.checkpoints.families import FAMILIES
+from treadle.checkpoints.family import Family, Stored
+from treadle.checkpoints.locate import MODEL_FILE, locate
+from treadle.checkpoints.resize import resize
+from treadle.checkpoints.tensor_files import TensorFiles, weight_files
+from treadle.errors import TreadleError, read_json, reading
+from treadle.model import Transformer
+from treadle.model.weights import assign, is_large_matrix
+from treadle.settings.loading import Precision
+from treadle.settings.model import ModelConfig
+from treadle.text import Tokenizer
+from treadle.text.files import read_tokenizer
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    family: str | None  # the one that it is in, or that it was trained from
+    tokenizer: Tokenizer | None
+    files: TensorFiles
+    places: dict[str, Stored]  # each of our parameters, in the files
+
+    def needs_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise TreadleError(f"{self.folder} has no tokenizer.json, spiece.model, or vocab.json and merges.txt.")
+        return self.tokenizer
+
+    def load(
+        self,
+        device: torch.device,
+        precision: Precision | None = None,
+        config: ModelConfig | None = None,
+        known_tokens: int | None = None,
+    ) -> Transformer:
+        """Read the weights one at a time into their final place and precision.
+
+        `config` may have a longer context or more tokens. Embeddings from `known_tokens` on are made anew.
+        """
+        config = config or self.config
+        model = Transformer(config)
+        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        matrices, rest = self._dtypes(device, precision)
+        for name, value in self._weights():
+            value = resize(name, value, shapes[name], known_tokens)
+            large = is_large_matrix(name, shapes[name])
+            placed = ops.allocate(shapes[name], (matrices or value.dtype) if large else rest, device)
+            placed.view(value.shape).copy_(value)
+            if placed.dtype == torch.float16 and value.dtype != torch.float16 and placed.isinf().any():
+                raise TreadleError(f"The weight {name} is too large for fp16. Use --precision bf16.")
+            assign(model, name, ops.quantize(placed) if large and precision == "int8" else placed)
+        self.files.close()
+        return model
+
+    def _dtypes(self, device: torch.device, precision: Precision | None) -> tuple[torch.dtype | None, torch.dtype]:
+        """Of the large matrices, None meaning as stored; and of the other weights and the arithmetic."""
+        if device.type == "cpu":
+            return DTYPES.get(precision or ""), torch.float32
+        if precision == "int8":
+            raise TreadleError("--precision int8 runs only on the CPU. Use bf16, or --device cpu.")
+        dtype = DTYPES[precision] if precision else self.files[self.places["embedding.weight"].name].dtype
+        if dtype == torch.float16 and self.config.arch == "encoder-decoder":
+            if precision:
+                raise TreadleError("T5's activations overflow in fp16. Use --precision bf16 or fp32.")
+            dtype = torch.bfloat16
+        return dtype, dtype
+
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The largest first: each exists twice while it is copied, and at the start there is room for that."""
+        sizes = {name: math.prod(shape) for name, shape in self.files.shapes.items()}
+        held_name, held = None, torch.empty(0)
+        for name, place in sorted(self.places.items(), key=lambda item: (-sizes[item[1].name], item[1].name)):
+            if place.name != held_name:
+                held_name, held = place.name, self.files[place.name]
+            if held.dtype not in DTYPES.values():
+                raise TreadleError(f"The tensor {place.name} in {self.folder} is {held.dtype}, not fp32, fp16 or bf16.")
+            value = place.within(held, self.config)
+            up, down = (name.removesuffix("weight") + part for part in ("lora_up", "lora_down"))
+            yield name, torch.addmm(value, self.files[up], self.files[down]) if up in self.files else value
+
+
+def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+    """Everything that can be wrong with a model is found here, before any long work."""
+    folder = locate(name)
+    config, family = read_config(folder)
+    files = TensorFiles(weight_files(folder))
+    if (folder / MODEL_FILE).exists():
+        places = _match(folder, config, files, Stored, r".*\.lora_(up|down)")
+    else:
+        assert family is not None
+        config, places = _match_family(folder, config, files, FAMILIES[family])
+    tokenizer = read_tokenizer(folder)
+    return Checkpoint(folder, config, family, tokenizer, files, places)
+
+
+def read_config(folder: Path) -> tuple[ModelConfig, str | None]:
+    if (folder / MODEL_FILE).exists():
+        return native.read_config(folder)
+    path = folder / "config.json"
+    if not path.exists():
+        raise TreadleError(f"{folder} is not a model: it has no config.json, and is not a run's folder.")
+    theirs = read_json(path)
+    family = theirs.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise TreadleError(f"{path} has model_type {family!r}. The supported families are {', '.join(FAMILIES)}.")
+    if theirs.get("quantization_config"):
+        raise TreadleError(f"{path} has a quantization_config, which is not supported. Use the unquantised model.")
+    try:
+        with reading(path):
+            return FAMILIES[family].read(theirs), family
+    except TreadleError as error:
+        raise TreadleError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def _match_family(
+    folder: Path, config: ModelConfig, files: TensorFiles, family: Family
+) -> tuple[ModelConfig, dict[str, Stored]]:
+    def place(name: str) -> Stored:
+        stored = family.stored(name, config)
+        short = stored.name.removeprefix(family.base)
+        return stored._replace(name=short) if short in files else stored
+
+    head, embedding, unused = place("head.weight").name, place("embedding.weight").name, family.unused
+    if config.tied and head in files and embedding in files:
+        # Some files repeat a tied head, and some configs call a head tied that is not.
+        config = replace(config, tied=torch.equal(files[head], files[embedding]))
+        unused += f"|{re.escape(head)}"
+        files.close()
+    return config, _match(folder, config, files, place, unused)
+
+
+def _match(
+    folder: Path, config: ModelConfig, files: TensorFiles, place: Callable[[str], Stored], unused: str
+) -> dict[str, Stored]:
+    places = {}
+    for name, parameter in Transformer(config).named_parameters():
+        stored = places[name] = place(name)
+        if stored.name not in files:
+            raise TreadleError(f"The tensor {stored.name} is missing from {folder}.")
+        found, expected = files.shapes[stored.name], stored.shape(tuple(parameter.shape))
+        if found != expected:
+            raise TreadleError(f"The tensor {stored.name} in {folder} has shape {found}, but the config says {expected}.")
+    used = {stored.name for stored in places.values()}
+    if left := [name for name in files if name not in used and not re.fullmatch(unused, name)]:
+        raise TreadleError(f"{folder} has tensors that its config has no use for: {', '.join(left[:5])}.")
+    return places

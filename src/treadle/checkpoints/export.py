@@ -1,0 +1,98 @@
+"""Write a model in another library's format, or say which setting stands in the way."""
+
+import json
+import os
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from treadle.checkpoints.checkpoint import open_checkpoint
+from treadle.checkpoints.families import FAMILIES
+from treadle.checkpoints.family import Family
+from treadle.checkpoints.gguf import gguf_obstacle, write_gguf
+from treadle.checkpoints.resize import with_context
+from treadle.errors import TreadleError
+from treadle.model import Transformer
+from treadle.settings.loading import Precision
+from treadle.settings.model import ModelConfig
+from treadle.storage import atomically, new_folder, require_unused
+from treadle.text import Tokenizer
+from treadle.text.files import write_tokenizer
+
+Format = Literal["hf", "gguf"]
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    format: Format = "hf",
+    precision: Precision | None = None,
+    context: int | None = None,
+) -> None:
+    """Write `model` to `out`: a Hugging Face folder, or a GGUF file. LoRA adapters are merged in."""
+    out = Path(out).expanduser()
+    if format not in ("hf", "gguf") or precision == "int8":
+        raise TreadleError("Export takes --format hf or gguf, and --precision fp32, fp16 or bf16.")
+    if format == "gguf" and out.is_dir():
+        out /= "model.gguf"
+    require_unused(out)
+    checkpoint = open_checkpoint(model)
+    config = with_context(checkpoint.config, context)
+    tokenizer = checkpoint.needs_tokenizer() if format == "gguf" else checkpoint.tokenizer
+    if obstacle := obstacles(config, checkpoint.family, tokenizer)[format]:
+        raise TreadleError(f"Cannot export {model} as {format}: {obstacle}.")
+    family = nearest_family(config, checkpoint.family)
+    loaded = checkpoint.load(torch.device("cpu"), precision, config)
+    if format == "hf":
+        with new_folder(out) as folder:
+            _write_hf(folder, loaded, family, tokenizer)
+    else:
+        assert tokenizer is not None
+        with atomically(out) as path:
+            write_gguf(path, loaded, family.name, tokenizer)
+
+
+def nearest_family(config: ModelConfig, preferred: str | None) -> Family:
+    """The one that the model came from if it still fits, else the one with the fewest obstacles."""
+    return min(FAMILIES.values(), key=lambda family: (len(family.obstacles(config)), family.name != preferred))
+
+
+def obstacles(config: ModelConfig, preferred: str | None, tokenizer: Tokenizer | None) -> dict[Format, str | None]:
+    """For each format, why it cannot express this model, or None if it can."""
+    family = nearest_family(config, preferred)
+    if found := family.obstacles(config):
+        settings = ", ".join(f"{name}={json.dumps(value)}" for name, value in found.items())
+        return dict.fromkeys(("hf", "gguf"), f"the nearest family, {family.name}, cannot express {settings}")
+    return {"hf": None, "gguf": gguf_obstacle(config, family.name, tokenizer)}
+
+
+def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Tokenizer | None) -> None:
+    config, dtype = model.config, model.embedding.weight.dtype
+    theirs = {**family.write(config), "dtype": str(dtype).removeprefix("torch.")}
+    weights: dict[str, Tensor] = dict(model.named_parameters())
+    if config.tied and not family.read(theirs).tied:
+        weights["head.weight"] = model.head_weight.clone()
+    tensors: dict[str, Tensor] = {}
+    for name, value in weights.items():
+        stored = family.stored(name, config)
+        if stored.third is None and not stored.transposed:
+            tensors[stored.name] = value.to(dtype)
+        else:
+            whole = tensors.setdefault(stored.name, torch.empty(stored.shape(tuple(value.shape)), dtype=dtype))
+            part = stored.within(whole, config)
+            part.copy_(value.view(part.shape))
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    closed = config.arch == "encoder-decoder"
+    if closed:
+        theirs["decoder_start_token_id"] = 0
+    if tokenizer is not None:
+        write_tokenizer(tokenizer, folder, closed)
+        roles = tokenizer.roles
+        starts = ("decoder_start_token_id", "pad_token_id") if closed else ("bos_token_id",)
+        theirs.update(dict.fromkeys(starts, roles.start), eos_token_id=roles.end)
+        generation = {**dict.fromkeys(starts, roles.start), "eos_token_id": roles.stops}
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
+    (folder / "config.json").write_text(json.dumps(theirs, indent=2), encoding="utf-8")

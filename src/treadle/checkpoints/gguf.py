@@ -1,0 +1,166 @@
+"""GGUF files, as llama.cpp reads them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.checkpoints.rotary import yarn_magnitude
+from treadle.errors import needs_extra
+from treadle.model import Transformer
+from treadle.model.positions import frequencies, rotary_frequencies
+from treadle.settings.model import ModelConfig
+from treadle.text import Tokenizer
+
+_ARCHITECTURES = {"gpt2": "gpt2", "gpt_neox": "gptneox", "llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_FUSED = ("gpt2", "gptneox")  # these hold query, key and value in one tensor
+_NAMES = {
+    "embedding": "token_embd",
+    "decoder.positions.table": "position_embd",
+    "decoder.norm": "output_norm",
+    "head": "output",
+    "attention_norm": "attn_norm",
+    "attention.query": "attn_q",
+    "attention.key": "attn_k",
+    "attention.value": "attn_v",
+    "attention.out": "attn_output",
+    "attention.query_norm": "attn_q_norm",
+    "attention.key_norm": "attn_k_norm",
+    "feed_forward_norm": "ffn_norm",
+    "feed_forward.gate": "ffn_gate",
+    "feed_forward.up": "ffn_up",
+    "feed_forward.down": "ffn_down",
+}
+
+
+def gguf_obstacle(config: ModelConfig, family: str, tokenizer: Tokenizer | None) -> str | None:
+    """Why llama.cpp would not compute the same as we do, or None."""
+    if family not in _ARCHITECTURES:
+        return f"only these families export to GGUF: {', '.join(_ARCHITECTURES)}; this is {family}"
+    fused, rotary = _ARCHITECTURES[family] in _FUSED, config.rotary
+    stock_yarn = (rotary.slow_turns, rotary.fast_turns) == (1, 32) and abs(rotary.magnitude - yarn_magnitude(rotary.factor)) < 1e-6
+    unsupported = {
+        "activation": config.activation not in (("gelu", "gelu_tanh") if fused else ("silu",)),
+        "attention": "window" in config.attention and config.window < config.context,
+        "scale_attention": not config.scale_attention,
+        "biases": fused and "qkv" not in config.biases or family == "qwen3" and bool(config.biases),
+        "rotary": rotary.scaling == "yarn" and not stock_yarn or rotary.scaling == "llama3" and family != "llama",
+    }
+    for name in (name for name, found in unsupported.items() if found):
+        return f"llama.cpp has no place for {name}={getattr(config, name)} in {family}"
+    if tokenizer is None or _splitting_rule(json.loads(tokenizer.backend.to_str())) is None:
+        return "llama.cpp has no rule that splits text as this tokenizer does"
+    return None
+
+
+def write_gguf(path: Path, model: Transformer, family: str, tokenizer: Tokenizer) -> None:
+    with needs_extra("gguf"):
+        import gguf
+
+    architecture = _ARCHITECTURES[family]
+    writer = gguf.GGUFWriter(path, architecture)
+    _describe_model(writer, model.config, architecture)
+    _describe_tokenizer(writer, tokenizer, model.config.vocabulary)
+    for name, value in _tensors(model, architecture).items():
+        if value.dtype == torch.bfloat16:  # NumPy has no such type
+            writer.add_tensor(name, value.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(name, value.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(model: Transformer, architecture: str) -> dict[str, Tensor]:
+    config, tensors = model.config, {}
+    for name, parameter in model.named_parameters():
+        found = re.fullmatch(r"(?:decoder\.blocks\.(\d+)\.)?(.*)\.(weight|bias)", name)
+        assert found
+        layer, module, kind = found.groups()
+        value = parameter.detach()
+        if architecture == "llama" and module in ("attention.query", "attention.key"):
+            # Its rotation pairs neighbouring features, where ours pairs the two halves of a head.
+            value = value.unflatten(0, (-1, 2, config.head_width // 2)).transpose(1, 2).flatten(0, 2)
+        tensors[f"{f'blk.{layer}.' if layer else ''}{_NAMES[module]}.{kind}"] = value
+    if architecture in _FUSED:
+        for name in [name for name in tensors if ".attn_q." in name]:
+            parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+            tensors[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
+    if architecture == "gptneox":
+        tensors["output.weight"] = model.head_weight.detach()
+    if config.rotary.scaling == "llama3":
+        tensors["rope_freqs.weight"] = frequencies(config.rotary_width, config.rotary.base) / rotary_frequencies(config)
+    return tensors
+
+
+def _describe_model(writer: Any, config: ModelConfig, architecture: str) -> None:
+    import gguf
+
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.width)
+    writer.add_block_count(config.layers)
+    writer.add_feed_forward_length(config.hidden)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_width)
+    writer.add_value_length(config.head_width)
+    (writer.add_layer_norm_eps if config.norm == "layer" else writer.add_layer_norm_rms_eps)(config.norm_eps)
+    if architecture == "gptneox":
+        writer.add_parallel_residual(config.residual == "parallel")
+    if config.positions == "rotary":
+        writer.add_rope_dimension_count(config.rotary_width)
+        writer.add_rope_freq_base(config.rotary.base)
+        if config.rotary.scaling in ("linear", "yarn"):
+            writer.add_rope_scaling_type(gguf.RopeScalingType(config.rotary.scaling))
+            writer.add_rope_scaling_factor(config.rotary.factor)
+        if config.rotary.scaling == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(config.rotary.original_context)
+
+
+def _splitting_rule(layout: dict[str, Any]) -> str | None:
+    """llama.cpp does not read a tokenizer's rules. It picks among its own by name."""
+    if layout["model"]["type"] != "BPE":
+        return None
+    if layout["model"].get("byte_fallback"):
+        return "default"  # a SentencePiece BPE, as Llama 2's and Mistral's
+    steps = (layout["pre_tokenizer"] or {}).get("pretokenizers") or [layout["pre_tokenizer"] or {}]
+    kinds = [step.get("type") for step in steps]
+    if kinds == ["Split", "ByteLevel"]:
+        pattern = steps[0]["pattern"].get("Regex", "")
+        return "llama-bpe" if r"\p{L}+|\p{N}{1,3}|" in pattern else "qwen2" if r"\p{L}+|\p{N}|" in pattern else None
+    return {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}.get(tuple(kinds))
+
+
+def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: int) -> None:
+    from gguf import TokenType
+
+    layout, roles = json.loads(tokenizer.backend.to_str()), tokenizer.roles
+    pieces, added = layout["model"].get("byte_fallback"), tokenizer.backend.get_added_tokens_decoder()
+    merges = [each.split(" ") if isinstance(each, str) else each for each in layout["model"]["merges"]]
+    spellings = [tokenizer.spelling(token) or f"[PAD{token}]" for token in range(vocabulary)]
+
+    def kind(token: int) -> int:
+        if token in added:
+            return TokenType.CONTROL if added[token].special else TokenType.USER_DEFINED
+        if token >= len(tokenizer):
+            return TokenType.UNUSED
+        return TokenType.BYTE if pieces and re.fullmatch("<0x..>", spellings[token]) else TokenType.NORMAL
+
+    writer.add_tokenizer_model("llama" if pieces else "gpt2")
+    writer.add_tokenizer_pre(_splitting_rule(layout))
+    writer.add_token_list(spellings)
+    writer.add_token_types([kind(token) for token in range(vocabulary)])
+    if pieces:  # it merges by the result's score, so an earlier merge gets a higher one
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(each, len(merges))) for each in spellings])
+    else:
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_bos_token_id(roles.start)
+    writer.add_eos_token_id(roles.end)
+    writer.add_add_bos_token(bool(tokenizer.opening))
+    if roles.chat_template:
+        writer.add_chat_template(roles.chat_template)

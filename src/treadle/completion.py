@@ -1,0 +1,86 @@
+"""A request seen as text: in pieces while it runs, and whole at the end."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from treadle.sampling import Engine, Request, TokenLogprobs
+from treadle.text.stream import TextStream
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The new part only. The token that ended it is not among `tokens`."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: str  # "stop" or "length"
+    seed: int
+    dropped: int  # old tokens that left the context
+    logprobs: list[TokenLogprobs] | None
+
+
+class Stream:
+    """An iterator over pieces of text. Once it has ended, `completion` holds the whole result."""
+
+    def __init__(self, engine: Engine, request: Request, text: TextStream | None) -> None:
+        self.request, self._engine, self._text = request, engine, text
+        self._pieces: list[str] = []
+        self._shown, self._started = 0, False
+        if text:
+            pieces = self._pieces
+
+            def on_token(token: int) -> bool:
+                pieces.append(text.push(token))
+                return text.stopped
+
+            request.on_token = on_token
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        self.start()
+        while True:
+            ended = self.request.finish_reason is not None
+            if ended and self._text:
+                self._pieces.append(self._text.finish())
+                self._text = None
+            while self._shown < len(self._pieces):
+                self._shown += 1
+                if piece := self._pieces[self._shown - 1]:
+                    return piece
+            if ended:
+                raise self.request.error or StopIteration
+            self._engine.step()
+
+    def start(self) -> None:
+        """Join the engine's batch now, and not at the first piece."""
+        if not self._started:
+            self._started = True
+            self._engine.submit(self.request)
+
+    def close(self) -> None:
+        """Stop generating, and free the request's place."""
+        self.request.finish_reason = self.request.finish_reason or "stop"
+
+    __del__ = close
+
+    @property
+    def completion(self) -> Completion:
+        request = self.request
+        logprobs = None if request.options.logprobs is None else request.logprobs
+        reason = request.finish_reason or "length"
+        return Completion("".join(self._pieces), request.tokens, reason, request.seed, request.dropped, logprobs)
+
+
+def finish(streams: list[Stream]) -> None:
+    """Run them all to their end, as one batch."""
+    try:
+        for stream in streams:
+            stream.start()
+        for stream in streams:
+            deque(stream, maxlen=0)
+    finally:
+        for stream in streams:
+            stream.close()

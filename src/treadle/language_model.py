@@ -1,0 +1,191 @@
+"""A loaded model: text in, text out."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.checkpoints import open_checkpoint
+from treadle.checkpoints.resize import with_context
+from treadle.completion import Completion, Stream, finish
+from treadle.errors import TreadleError
+from treadle.model import Transformer
+from treadle.ops.devices import pick_device
+from treadle.sampling import Engine, Request
+from treadle.sampling.request import check_ids
+from treadle.sampling.stepper import uncached_hidden
+from treadle.settings.fields import parse
+from treadle.settings.loading import Loading
+from treadle.settings.sampling import Sampling
+from treadle.text import Tokenizer
+from treadle.text.chat import Messages, chat_prompt
+from treadle.text.stream import TextStream
+
+Prompt = str | Sequence[int]
+GAP = "<gap>"
+_DENOISING = ("span", "ul2", "ul2r")
+
+
+@dataclass(frozen=True)
+class Infill:
+    text: str  # the whole text, with its gaps filled
+    fills: list[str]
+    seed: int
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def load(model: str | os.PathLike[str], **options: Any) -> "LanguageModel":
+    """Load a Hugging Face id or folder, or a run's folder. Options: device, precision, context, speculate."""
+    settings = parse(Loading, {**options, "device": options.get("device") and str(options["device"])})
+    device, checkpoint = pick_device(settings.device), open_checkpoint(model)
+    if settings.speculate and (device.type != "cpu" or settings.precision == "int8"):
+        raise TreadleError("'speculate' needs the CPU, and weights of more than 8 bits to draft for.")
+    loaded = checkpoint.load(device, settings.precision, with_context(checkpoint.config, settings.context))
+    return LanguageModel(loaded, checkpoint.tokenizer, settings.context, settings.speculate)
+
+
+class LanguageModel:
+    """Threads may share one: their requests are batched together."""
+
+    def __init__(
+        self, model: Transformer, tokenizer: Tokenizer | None, context: int | None = None, speculate: bool | None = None
+    ) -> None:
+        self.model, self.config = model, model.config
+        self.context = context or model.config.context
+        self._tokenizer = tokenizer
+        self._engine = Engine(model, speculate)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise TreadleError("This model has no tokenizer.json or spiece.model, so it takes only token ids.")
+        return self._tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt: with BOS where the tokenizer uses one, and with the end token for an encoder."""
+        return self.tokenizer.frame(self.tokenizer.encode(text), closed=self.config.arch == "encoder-decoder")
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """A prompt from {"role", "content"} messages, by the model's chat template."""
+        ids = chat_prompt(self.tokenizer, messages)
+        return [*ids, self.tokenizer.roles.end] if self.config.arch == "encoder-decoder" else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        ids = _as_list(ids)
+        check_ids(self.config, ids=ids)
+        return self.tokenizer.decode(ids)
+
+    @torch.no_grad()
+    def logits(self, ids: Sequence[int], decoder_ids: Sequence[int] | None = None, prefix: int = 0) -> Tensor:
+        """[tokens, vocabulary], for `ids` or, in an encoder-decoder, for `decoder_ids`."""
+        if (decoder_ids is None) == (self.config.arch == "encoder-decoder"):
+            raise TreadleError("An encoder-decoder takes both ids and decoder_ids; other models take only ids.")
+        given = {"ids": _as_list(ids), **({} if decoder_ids is None else {"decoder_ids": _as_list(decoder_ids)})}
+        check_ids(self.config, **given)
+        for name, each in given.items():
+            if not 0 < len(each) <= self.context:
+                raise TreadleError(f"'{name}' has {len(each)} tokens, and must have from 1 to {self.context}.")
+        *source, target = given.values()
+        if not 0 <= prefix <= len(target):
+            raise TreadleError(f"'prefix' is {prefix}, and must be from 0 to {len(target)}.")
+        return self.model.logits(uncached_hidden(self.model, target, prefix, source[0] if source else None)).float()
+
+    @overload
+    def generate(self, prompt: Prompt = "", **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
+
+    def generate(self, prompt: Any = "", **options: Any) -> Completion | list[Completion]:
+        """Continue a prompt (text or ids), or each of a list of them. The options are those of `Sampling`."""
+        settings = _sampling(options)
+        prompt = prompt if isinstance(prompt, str) else _as_list(prompt)
+        many = not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], int | np.integer))
+        streams = [self._stream(each, settings) for each in (prompt if many else [prompt])]
+        finish(streams)
+        return [each.completion for each in streams] if many else streams[0].completion
+
+    def stream(self, prompt: Prompt = "", **options: Any) -> Stream:
+        """Pieces of text as they come. Joined, they are what `generate` gives."""
+        return self._stream(prompt, _sampling(options))
+
+    def infill(self, text: str, **options: Any) -> Infill:
+        """Fill each <gap>. `max_tokens`, `min_tokens` and `stop` apply to each fill."""
+        settings, tokenizer = _sampling({"max_tokens": 32, "min_tokens": 1, **options}), self.tokenizer
+        if tokenizer.roles.objective not in _DENOISING or not tokenizer.sentinels:
+            raise TreadleError("This model was not trained to fill gaps. Use a T5, or train it with --objective ul2r.")
+        *before, ending = text.split(GAP)
+        if not 0 < len(before) <= len(tokenizer.sentinels):
+            raise TreadleError(f"The text has {len(before)} of {GAP}, and needs from 1 to {len(tokenizer.sentinels)}.")
+        # A space belongs to the word after it, so the one before a gap is the fill's to write.
+        kept = [tokenizer.encode(part.removesuffix(" ")) for part in before]
+        body = [token for ids, sentinel in zip(kept, tokenizer.sentinels, strict=False) for token in (*ids, sentinel)]
+        prompt = tokenizer.frame(body + tokenizer.encode(ending), self._mode(settings, "R", "X"), closed=True)
+        begun, fills, whole = self._decoder_start(), [], ""
+        for gap, (part, ids) in enumerate(zip(before, kept, strict=True)):
+            begun.append(tokenizer.sentinels[gap])
+            stream = self._begin(prompt, begun, ids, settings, tokenizer.sentinels, choice=gap)
+            finish([stream])
+            begun += stream.completion.tokens
+            settings, fill = replace(settings, seed=stream.completion.seed), stream.completion.text
+            fills.append(fill.strip(" "))
+            whole += part + (fill.lstrip(" ") if part[-1:].isspace() or not whole + part else fill)
+        return Infill(whole + ending, fills, stream.completion.seed)
+
+    def _stream(self, prompt: Prompt, settings: Sampling) -> Stream:
+        ids = self.encode(prompt) if isinstance(prompt, str) else _as_list(prompt)
+        if tokenizer := self._tokenizer:
+            opening = len(tokenizer.opening) if ids[: len(tokenizer.opening)] == tokenizer.opening else 0
+            tags = tokenizer.roles.tags
+            if (mode := self._mode(settings, "S")) and not set(ids[opening : opening + 1]) & set(tags.values()):
+                ids.insert(opening, tags[mode])
+                opening += 1
+            ids = ids or [tokenizer.roles.start]
+            settings = replace(settings, pinned=max(settings.pinned, opening)) if opening else settings
+        begun = self._decoder_start()
+        return self._begin(ids, begun, begun or ids, settings)
+
+    def _begin(
+        self,
+        prompt: list[int],
+        begun: list[int],
+        follows: list[int],
+        settings: Sampling,
+        more_stops: Sequence[int] = (),
+        choice: int = 0,
+    ) -> Stream:
+        tokenizer = self.tokenizer if settings.stop else self._tokenizer
+        stops = (*(tokenizer.roles.stops if tokenizer else ()), *more_stops)
+        breakers = tokenizer.tokens_containing(settings.dry_breakers) if tokenizer and settings.dry_multiplier else ()
+        request = Request(self.config, self.context, settings, prompt, begun, stops, breakers, choice)
+        return Stream(self._engine, request, tokenizer and TextStream(tokenizer, follows, settings.stop))
+
+    def _decoder_start(self) -> list[int]:
+        start = self._tokenizer.roles.start if self._tokenizer else 0
+        return [start] if self.config.arch == "encoder-decoder" else []
+
+    def _mode(self, settings: Sampling, *fitting: str) -> str | None:
+        tags = self.tokenizer.roles.tags
+        if settings.mode is None:
+            return next((mode for mode in fitting if mode in tags), None)
+        if settings.mode != "none" and settings.mode not in tags:
+            raise TreadleError(f"This model has no tag for mode {settings.mode}. It has: {', '.join(tags) or 'none'}.")
+        return None if settings.mode == "none" else settings.mode
+
+
+def _sampling(options: dict[str, Any]) -> Sampling:
+    """None means the default, and one stop string needs no list."""
+    given = {key: value for key, value in options.items() if value is not None}
+    return parse(Sampling, {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given)
+
+
+def _as_list(ids: Any) -> list[Any]:
+    try:
+        return list(ids.tolist() if hasattr(ids, "tolist") else ids)
+    except TypeError:
+        raise TreadleError(f"Expected text or a list of token ids, not {ids!r:.40}.") from None

@@ -1,0 +1,170 @@
+"""Keys and values of earlier tokens. The caller owns the cache, so the weights hold no request's state."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle import ops
+from treadle.model.tokens import Document, Ids, Tokens
+from treadle.settings.model import ModelConfig
+
+STEP_TOKENS = 32  # the most that one row adds in a step, as against a fill; also the longest rewind of a window
+_FIRST_CAPACITY = 256
+
+
+class Row(NamedTuple):
+    """Tokens to add to one slot. A two-way prefix must come whole, in the slot's first row."""
+
+    slot: int
+    ids: Ids
+    prefix: int = 0
+
+
+def is_step(documents: Sequence[Document]) -> bool:
+    return all(each.length <= STEP_TOKENS and not each.prefix for each in documents)
+
+
+class Rings:
+    """One layer's keys and values, each [slots, kv_heads, capacity, head_width].
+
+    Position p lives at p % capacity. Only a window layer ever wraps round.
+    """
+
+    def __init__(self, empty: Tensor, window: int) -> None:
+        self.keys, self.values, self.window = empty, empty, window
+        self.lengths = torch.zeros(0, dtype=torch.long)  # of each slot's source, in a cross-attention layer
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, scoring: ops.Scoring) -> Tensor:
+        """Attend over what is stored and over k and v, and store those too."""
+        if is_step(tokens.documents) and ops.tuned(q):
+            self.store(k, v, tokens)
+            return ops.attend_cached(q, self.keys, self.values, (tokens.slots, tokens.positions), scoring, None)
+        keys, values, seen = [], [], []
+        for document, run in zip(tokens.documents, tokens.runs, strict=True):
+            first = max(0, document.position - self.window + 1)
+            new = slice(run.query_start, run.query_start + document.length)
+            old_keys, old_values = self._read(document.slot, first, document.position)
+            keys += [old_keys, k[new]]
+            values += [old_values, v[new]]
+            seen.append(document._replace(position=first, length=document.position + document.length - first))
+        out = ops.attend(q, torch.cat(keys), torch.cat(values), tokens.runs_over(seen), scoring)
+        self.store(k, v, tokens)
+        return out
+
+    def attend_across(self, q: Tensor, tokens: Tokens, scoring: ops.Scoring) -> Tensor:
+        """Attend over the whole of each slot's source."""
+        if is_step(tokens.documents) and ops.tuned(q):
+            where = (tokens.slots, tokens.positions)
+            return ops.attend_cached(q, self.keys, self.values, where, scoring, self.lengths)
+        lengths = [(each.slot, int(self.lengths[each.slot])) for each in tokens.documents]
+        keys, values = zip(*(self._read(slot, 0, length) for slot, length in lengths), strict=True)
+        runs = tokens.runs_over([Document(length, prefix=length) for _, length in lengths])
+        return ops.attend(q, torch.cat(keys), torch.cat(values), runs, scoring)
+
+    def store(self, k: Tensor, v: Tensor, tokens: Tokens) -> None:
+        slots, positions, capacity = tokens.slots, tokens.positions, self.keys.shape[2]
+        if any(each.length > capacity for each in tokens.documents):  # only the newest survive the wrap
+            newest = torch.cat([torch.arange(each.length) >= each.length - capacity for each in tokens.documents])
+            k, v, slots, positions = (each[newest.to(k.device)] for each in (k, v, slots, positions))
+        ops.store_cached(k, v, self.keys, self.values, (slots, positions))
+
+    def grow(self, slots: int, capacity: int) -> None:
+        """Growing keeps positions in place, because a ring reaches its full size before it wraps."""
+
+        def grown(old: Tensor) -> Tensor:
+            shape = (slots, old.shape[1], min(capacity, self.window + STEP_TOKENS), old.shape[3])
+            new = ops.allocate(shape, old.dtype, old.device)
+            new[: len(old), :, : old.shape[2]] = old
+            return new
+
+        self.keys = grown(self.keys)
+        self.values = grown(self.values)
+        self.lengths = torch.cat([self.lengths, self.lengths.new_zeros(slots - len(self.lengths))])
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        for each in (self.keys, self.values):
+            each[target, :, :length] = each[source, :, :length]
+        self.lengths[target] = self.lengths[source]
+
+    def _read(self, slot: int, start: int, end: int) -> tuple[Tensor, Tensor]:
+        capacity = self.keys.shape[2]
+        places = slice(start, end) if end <= capacity else torch.arange(start, end, device=self.keys.device) % capacity
+        return self.keys[slot][:, places].transpose(0, 1), self.values[slot][:, places].transpose(0, 1)
+
+
+class Cache:
+    """Slots of different lengths, which grow as they fill. A slot can drop its newest tokens."""
+
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self.device, self.context = device, config.context
+        empty = torch.empty(0, config.kv_heads, 0, config.head_width, dtype=dtype, device=device)
+        self.layers = [Rings(empty, ops.Pattern.of(config, layer).window) for layer in range(config.layers)]
+        crosses = config.layers if config.arch == "encoder-decoder" else 0
+        self.sources = [Rings(empty, ops.Pattern().window) for _ in range(crosses)]
+        self.lengths: list[int] = []
+        self.version = 0  # changes when the tensors move, which outdates a tape
+        self._furthest: list[int] = []  # the greatest length of each slot since it was last empty
+        self._capacity = self._source_capacity = 0
+
+    def layer(self, index: int) -> tuple[Rings, Rings | None]:
+        return self.layers[index], self.sources[index] if self.sources else None
+
+    def admit(self, rows: Sequence[Row]) -> list[Document]:
+        """Make room for `rows` and count them in. The next forward pass must be over the same rows."""
+        self.reserve(max(row.slot for row in rows) + 1)
+        documents = [Document(len(row.ids), row.prefix, self.lengths[row.slot], row.slot) for row in rows]
+        self.reserve(0, max(each.position + each.length for each in documents))
+        for each in documents:
+            self.lengths[each.slot] += each.length
+            self._furthest[each.slot] = max(self._furthest[each.slot], self.lengths[each.slot])
+        return documents
+
+    def admit_sources(self, rows: Sequence[Row]) -> list[Document]:
+        """Make room for encoder inputs, for `Transformer.remember`."""
+        self.reserve(max(row.slot for row in rows) + 1, source_length=max(len(row.ids) for row in rows))
+        for rings in self.sources:
+            rings.lengths[[row.slot for row in rows]] = torch.tensor([len(row.ids) for row in rows])
+        return [Document(len(row.ids), prefix=len(row.ids), slot=row.slot) for row in rows]
+
+    def reserve(self, slots: int, length: int = 0, source_length: int = 0) -> None:
+        if slots <= len(self.lengths) and length <= self._capacity and source_length <= self._source_capacity:
+            return
+        added = [0] * max(0, slots - len(self.lengths))
+        self.lengths += added
+        self._furthest += added
+        capacity, source_capacity = self._room(self._capacity, length), self._room(0, source_length)
+        self._capacity, self._source_capacity = capacity, max(self._source_capacity, source_capacity)
+        for rings in self.layers:
+            rings.grow(len(self.lengths), self._capacity)
+        for rings in self.sources:
+            rings.grow(len(self.lengths), self._source_capacity)
+        self.version += 1
+
+    def can_rewind(self, slot: int, length: int) -> bool:
+        """False where a window layer has already overwritten keys that the next token would need."""
+        furthest = self._furthest[slot]
+        return length == 0 or all(
+            furthest - rings.keys.shape[2] <= max(0, length - rings.window + 1) for rings in self.layers
+        )
+
+    def rewind(self, slot: int, length: int) -> None:
+        assert length <= self.lengths[slot] and self.can_rewind(slot, length)
+        self.lengths[slot] = length
+        if length == 0:
+            self._furthest[slot] = 0
+
+    def copy(self, source: int, target: int) -> None:
+        for rings in self.layers:
+            rings.copy(source, target, self.lengths[source])
+        for rings in self.sources:
+            rings.copy(source, target, int(rings.lengths[source]))
+        self.lengths[target], self._furthest[target] = self.lengths[source], self._furthest[source]
+
+    def _room(self, capacity: int, length: int) -> int:
+        """Doubling keeps the copying in proportion to the length."""
+        capacity = capacity or _FIRST_CAPACITY
+        while capacity < length:
+            capacity *= 2
+        return max(length, min(capacity, self.context))

@@ -1,0 +1,81 @@
+"""What a forward pass is given. Documents lie end to end in one flat sequence, so nothing is padded."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle import ops
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Document(NamedTuple):
+    """Consecutive tokens that see each other and nothing else."""
+
+    length: int
+    prefix: int = 0  # tokens before this position see each other both ways; in an encoder, all do
+    position: int = 0  # of the first token; earlier ones are in the cache
+    slot: int = 0  # which row of the cache
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    documents: Sequence[Document]
+    first: int = 0  # where these tokens begin in the step's whole batch; dropout counts from there
+
+    @staticmethod
+    def pack(ids: Sequence[Ids], documents: Sequence[Document], device: torch.device, first: int = 0) -> "Tokens":
+        positions = [np.arange(each.position, each.position + each.length) for each in documents]
+        slots = [np.full(each.length, each.slot) for each in documents]
+        columns = np.stack([np.concatenate(column) for column in (ids, positions, slots)]).astype(np.int64)
+        flat_ids, flat_positions, flat_slots = torch.from_numpy(columns).to(device)
+        return Tokens(flat_ids, flat_positions, flat_slots, documents, first)
+
+    @functools.cached_property
+    def runs(self) -> list[ops.Run]:
+        """Each document's queries, with the same tokens as their keys."""
+        return self.runs_over(self.documents)
+
+    def runs_over(self, keys: Sequence[Document]) -> list[ops.Run]:
+        """Each document's queries, with the matching one of `keys`."""
+        places = zip(self.documents, _starts(self.documents), keys, _starts(keys), strict=True)
+        return [
+            ops.Run(start, query.length, query.position, key_start, key.length, key.position, key.prefix)
+            for query, start, key, key_start in places
+        ]
+
+
+def _starts(documents: Sequence[Document]) -> list[int]:
+    return list(itertools.accumulate((each.length for each in documents[:-1]), initial=0))
+
+
+@dataclass(frozen=True)
+class Training:
+    """What sets a training pass apart. Scoring and sampling pass none."""
+
+    key: int  # of this step's dropout
+    recompute: float = 0.0  # the share of layers whose activations are not kept
+    first_token: int = 0
+
+    def within(self, part: int) -> "Training":
+        """The same for one stack, layer or sublayer, with random streams of its own."""
+        return replace(self, key=ops.key_of(self.key, part))
+
+
+def within(training: Training | None, part: int) -> Training | None:
+    return training and training.within(part)
+
+
+def noise(training: Training | None, rate: float, site: int) -> ops.Noise | None:
+    if training is None or rate == 0:
+        return None
+    return ops.Noise(rate, training.within(site).key, training.first_token)

@@ -1,0 +1,42 @@
+"""All of the model's arithmetic. Each operator is one function, with a CPU kernel and PyTorch behind it."""
+
+from treadle.ops.attention import Scoring, attend, attend_cached, store_cached
+from treadle.ops.cpu.tape import NotRecordable, Tape, refuse_recording
+from treadle.ops.dispatch import portable, tuned
+from treadle.ops.linear import Int8, linear, look_up, multiply, quantize
+from treadle.ops.loss import head_loss
+from treadle.ops.memory import allocate
+from treadle.ops.noise import Noise, key_of
+from treadle.ops.recompute import recompute
+from treadle.ops.rowwise import activate, add, dropout, normalize, rotate, waves
+from treadle.ops.visibility import Pattern, Run
+
+__all__ = [
+    "Int8",
+    "Noise",
+    "NotRecordable",
+    "Pattern",
+    "Run",
+    "Scoring",
+    "Tape",
+    "activate",
+    "add",
+    "allocate",
+    "attend",
+    "attend_cached",
+    "dropout",
+    "head_loss",
+    "key_of",
+    "linear",
+    "look_up",
+    "multiply",
+    "normalize",
+    "portable",
+    "quantize",
+    "recompute",
+    "refuse_recording",
+    "rotate",
+    "store_cached",
+    "tuned",
+    "waves",
+]

@@ -1,0 +1,137 @@
+"""The one attention operator: any visibility, a bias by distance and dropout, in memory linear in length."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.ops.cpu import cached, flash
+from treadle.ops.cpu.tape import call, refuse_recording, workers
+from treadle.ops.dispatch import needs_grad, tuned
+from treadle.ops.noise import Noise, branch, random_word
+from treadle.ops.recompute import recompute
+from treadle.ops.visibility import FIXED, GLOBAL, Pattern, Run, reach, visible
+
+_BLOCK = 128  # queries that the portable path takes at a time
+
+
+class Scoring(NamedTuple):
+    """What turns a layer's dot products into attention weights."""
+
+    scale: float
+    pattern: Pattern = Pattern()
+    # [heads, 2r + 1]: column r + d is added where a query is d positions after a key. Past r it is constant.
+    bias: Tensor | None = None
+    noise: Noise | None = None
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run], scoring: Scoring) -> Tensor:
+    """q is [queries, heads, width], k and v are [keys, kv_heads, width], and `runs` covers each in order."""
+    refuse_recording()
+    if tuned(q):
+        padded = None if scoring.bias is None else F.pad(scoring.bias, (flash.TILE, flash.TILE), "replicate")
+        return _Flash.apply(q, k, v, padded, torch.tensor(runs), scoring)
+    query_counts, key_counts = [run.query_count for run in runs], [run.key_count for run in runs]
+    documents = zip(q.split(query_counts), k.split(key_counts), v.split(key_counts), runs, strict=True)
+    return torch.cat([_attend_document(*document, scoring) for document in documents])
+
+
+def attend_cached(
+    q: Tensor, keys: Tensor, values: Tensor, where: tuple[Tensor, Tensor], scoring: Scoring, lengths: Tensor | None
+) -> Tensor:
+    """Attend on a CPU from rings [slots, kv_heads, capacity, width], given each query's slot and position.
+
+    Queries see the past, their own keys included; or, for cross attention, the first `lengths[slot]` keys.
+    """
+    out, bias = torch.empty_like(q), scoring.bias
+    queries = (q, q.shape[1], float(scoring.scale), bias, 0 if bias is None else bias.shape[1], lengths)
+    call(cached.attend_cached, len(q), out, queries, (keys, values, *keys.shape[1:], *where), scoring.pattern)
+    return out
+
+
+def store_cached(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, where: tuple[Tensor, Tensor]) -> None:
+    """Write k and v into their rings. No two of them may fall on the same place."""
+    if tuned(k):
+        call(cached.store, len(k), (keys, values, *keys.shape[1:], *where), k.contiguous(), v.contiguous())
+    else:
+        slots, places = where[0], where[1] % keys.shape[2]
+        keys[slots, :, places], values[slots, :, places] = k, v
+
+
+class _Flash(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, runs: Tensor, scoring: Scoring
+    ) -> Tensor:
+        q, k, v = q.contiguous(), k.transpose(0, 1).contiguous(), v.transpose(0, 1).contiguous()
+        tensors = (q, k, v, torch.empty_like(q), q.new_empty(q.shape[1], len(q)), bias)
+        noise = scoring.noise or Noise(0, 0, 0)
+        sizes = (0 if bias is None else bias.shape[1], len(q), k.shape[1], q.shape[1], len(k), q.shape[2])
+        ctx.rest = (*sizes, float(scoring.scale), noise.key, noise.threshold, noise.first_token, runs)
+        ctx.pattern = scoring.pattern
+        ctx.save_for_backward(*tensors)
+        call(flash.attend_forward, len(runs), (*tensors, *ctx.rest), ctx.pattern)  # the fields of flash.Job
+        return tensors[3]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, _, _, bias = tensors = ctx.saved_tensors
+        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        d_bias = bias.new_zeros(workers(), *bias.shape) if ctx.needs_input_grad[3] else None
+        grads = (grad.contiguous(), d_q, d_k, d_v, d_bias)
+        call(flash.attend_backward, len(ctx.rest[-1]), (*tensors, *ctx.rest), ctx.pattern, grads)
+        return d_q, d_k.transpose(0, 1), d_v.transpose(0, 1), None if d_bias is None else d_bias.sum(0), None, None
+
+
+def _attend_document(q: Tensor, k: Tensor, v: Tensor, run: Run, scoring: Scoring) -> Tensor:
+    """The portable path: PyTorch's fused kernel where it can say the same, else a block of queries at a time."""
+    pattern, last_key = scoring.pattern, run.key_position + run.key_count - 1
+    if pattern.kind == GLOBAL and scoring.bias is None and scoring.noise is None:
+        sees_all = run.prefix > last_key or (run.prefix == 0 and run.query_position == last_key)
+        if sees_all or (run.prefix == 0 and run.query_count == run.key_count):
+            by_head = (each.transpose(0, 1)[None] for each in (q, k, v))
+            options = {"is_causal": not sees_all, "scale": scoring.scale, "enable_gqa": q.shape[1] != k.shape[1]}
+            return F.scaled_dot_product_attention(*by_head, **options)[0].transpose(0, 1)  # type: ignore[arg-type]
+    keys, values, results = k.split(_BLOCK), v.split(_BLOCK), []
+    for index, block in enumerate(q.split(_BLOCK)):
+        offset = index * _BLOCK
+        seen = _key_blocks(run, pattern, run.query_position + offset, len(block))
+        arguments = (block, [keys[j] for j in seen], [values[j] for j in seen], seen, offset, run, scoring)
+        again = needs_grad(q, k, v, scoring.bias)
+        results.append(recompute(_attend_block, *arguments) if again else _attend_block(*arguments))
+    return torch.cat(results)
+
+
+def _key_blocks(run: Run, pattern: Pattern, first: int, count: int) -> list[int]:
+    """The blocks of keys that any of these queries sees."""
+    low, high = (each - run.key_position for each in reach(first, first + count - 1, run.prefix, pattern.window))
+    blocks = range(max(low, 0) // _BLOCK, (min(high, run.key_count) - 1) // _BLOCK + 1)
+    if pattern.kind < FIXED:
+        return list(blocks)
+    keys = run.key_position + torch.arange(blocks.start * _BLOCK, blocks.stop * _BLOCK)
+    seen = visible(torch.arange(first, first + count)[:, None], keys, run.prefix, pattern)
+    return [j for j, any_seen in zip(blocks, seen.any(0).view(-1, _BLOCK).any(1), strict=True) if any_seen]
+
+
+def _attend_block(
+    q: Tensor, keys: list[Tensor], values: list[Tensor], seen: list[int], offset: int, run: Run, scoring: Scoring
+) -> Tensor:
+    heads, device = q.shape[1], q.device
+    k, v = (torch.cat(each).repeat_interleave(heads // each[0].shape[1], dim=1) for each in (keys, values))
+    rows = torch.arange(offset, offset + len(q), device=device)[:, None]
+    columns = torch.cat([torch.arange(j * _BLOCK, (j + 1) * _BLOCK, device=device) for j in seen])[: len(k)]
+    query, key = run.query_position + rows, run.key_position + columns
+    precise = torch.promote_types(q.dtype, torch.float32)  # unscaled logits, as GPT-Neo's, need the range
+    with torch.autocast(device.type, enabled=False):
+        logits = torch.einsum("qhd,khd->hqk", q.to(precise), k.to(precise)) * scoring.scale
+    if scoring.bias is not None:
+        radius = scoring.bias.shape[1] // 2
+        logits = logits + scoring.bias[:, (query - key).clamp(-radius, radius) + radius]
+    weights = logits.masked_fill(~visible(query, key, run.prefix, scoring.pattern), -torch.inf).softmax(-1)
+    if noise := scoring.noise:
+        head_keys = branch(noise.key, torch.arange(heads, device=device))[:, None, None]
+        kept = random_word(branch(head_keys, noise.first_token + run.query_start + rows), key) >= noise.threshold
+        weights = weights * kept / (1 - noise.rate)
+    return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v)

@@ -1,0 +1,33 @@
+"""The choice between a tuned CPU kernel and its PyTorch twin."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import torch
+
+from treadle.ops.cpu import tape
+
+_portable = contextvars.ContextVar("portable", default=False)
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """Use only PyTorch's own operators within, as any device but the CPU does."""
+    token = _portable.set(True)
+    try:
+        yield
+    finally:
+        _portable.reset(token)
+
+
+def tuned(x: torch.Tensor) -> bool:
+    """Whether kernels can take `x`. A caller that hears no must use PyTorch."""
+    if x.is_cpu and x.dtype == torch.float32 and not (_portable.get() or torch.is_autocast_enabled("cpu")):
+        return True
+    tape.refuse_recording()
+    return False
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)

@@ -1,0 +1,105 @@
+"""Matrix products and table lookups. Weights are row-major [outputs, inputs], in any storage precision."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.ops.cpu import product, streaming
+from treadle.ops.cpu.tape import call
+from treadle.ops.cpu.tiles import STORAGE
+from treadle.ops.dispatch import needs_grad, tuned
+from treadle.ops.memory import allocate
+
+FEW_ROWS = 96  # up to here, packing the weights for a blocked product costs more than it saves
+
+
+class Int8(NamedTuple):
+    """A matrix that stands for centre + spread * scales[:, None] * values.
+
+    Taking out each input's centre and spread is what lets GPT-2's output head survive in 8 bits:
+    the few features with huge activations have weights that are large but nearly constant.
+    """
+
+    values: Tensor
+    scales: Tensor  # one for each output
+    centre: Tensor  # one for each input
+    spread: Tensor
+
+    def rows(self, which: Tensor | slice) -> Tensor:
+        return self.centre + self.spread * self.scales[which, None] * self.values[which]
+
+
+def quantize(weight: Tensor) -> Int8:
+    """Round a matrix on the CPU to 8 bits."""
+    sample = weight.detach()[:: max(1, len(weight) // 256)].float()
+    centre = sample.mean(0)
+    spread = (sample - centre).square_().mean(0).sqrt_()
+    # The floor keeps a column that the sample misjudged from taking up its row's whole range.
+    spread.clamp_(min=max(1e-12, 0.02 * float(spread.mean())))
+    result = Int8(allocate(weight.shape, torch.int8), torch.empty(len(weight)), centre, spread)
+    call(streaming.quantize, len(weight), _described(result), weight.contiguous(), STORAGE[weight.dtype])
+    return result
+
+
+def linear(x: Tensor, weight: Tensor | Int8, bias: Tensor | None = None) -> Tensor:
+    """x [rows, inputs] @ weight.T + bias, in the precision of x."""
+    if not tuned(x):
+        matrix = weight.rows(slice(None)) if isinstance(weight, Int8) else weight
+        return F.linear(x, matrix.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    if isinstance(weight, Tensor) and (len(x) > FEW_ROWS or needs_grad(x, weight, bias)):
+        return _Linear.apply(x, weight, bias)
+    described = _described(weight)
+    out = x.new_empty(len(x), described.columns)
+    if len(x):
+        call(streaming.linear, len(x), out, x.contiguous(), described, bias)
+    return out
+
+
+def multiply(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+    """a @ b without autograd, added in place to the contiguous `onto` if there is one."""
+    if not (tuned(a) and a.numel() and b.numel()):
+        result = a @ b.to(a.dtype)
+        return result if onto is None else onto.add_(result)
+    out = a.new_empty(len(a), b.shape[1]) if onto is None else onto
+    call(product.multiply, len(a), out, _matrix(a), _matrix(b), b.shape[1], len(b), onto is not None)
+    return out
+
+
+def look_up(table: Tensor | Int8, ids: Tensor) -> Tensor:
+    """Rows of a table. On a CPU, where 16 bits are only for storage, they come in fp32 or better."""
+    values = table.values if isinstance(table, Int8) else table
+    wanted = torch.promote_types(values.dtype, torch.float32) if values.is_cpu else values.dtype
+    out = values.new_empty(len(ids), values.shape[1], dtype=wanted)
+    if needs_grad(values) or not tuned(out):
+        return table.rows(ids) if isinstance(table, Int8) else F.embedding(ids, table).to(wanted)
+    call(streaming.look_up, len(ids), out, ids, _described(table))
+    return out
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        out = multiply(x, weight.T)
+        return out if bias is None else out.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            multiply(grad, weight) if wanted[0] else None,
+            multiply(grad.T, x) if wanted[1] else None,
+            grad.sum(0) if wanted[2] else None,
+        )
+
+
+def _described(weight: Any) -> Any:
+    values, *rest = weight if isinstance(weight, Int8) else (weight, None, None, None)
+    return streaming.Weights(values, STORAGE[values.dtype], *values.shape, *rest)
+
+
+def _matrix(x: Tensor) -> tuple[Any, ...]:
+    x = x if 1 in x.stride() else x.contiguous()
+    return x, *x.stride(), STORAGE[x.dtype]  # the fields of product.Matrix

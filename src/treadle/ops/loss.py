@@ -1,0 +1,64 @@
+"""The output head and its cross-entropy in one pass, a chunk of tokens at a time."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.ops.cpu import rowwise
+from treadle.ops.cpu.tape import call
+from treadle.ops.dispatch import tuned
+from treadle.ops.linear import multiply
+
+
+def head_loss(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: float, chunk: int
+) -> tuple[Tensor, Tensor]:
+    """`scale` times the summed loss, to be differentiated as it is; and each token's own loss.
+
+    Only `chunk` rows of logits exist at once. Gradients are taken while they do, so nothing is recomputed.
+    """
+    return _HeadLoss.apply(x, weight, bias, targets, scale, chunk)
+
+
+def _cross_entropy_(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the logits' gradient times `scale`. The logits are overwritten."""
+    if tuned(logits):
+        losses = logits.new_empty(len(logits))
+        call(rowwise.cross_entropy, len(logits), losses, logits, targets, logits.shape[1], float(scale))
+        return losses, logits
+    logs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    losses = F.nll_loss(logs, targets, reduction="none")
+    grad = logs.exp_().scatter_add_(1, targets[:, None], torch.full_like(losses, -1)[:, None])
+    return losses, grad.mul_(scale).to(logits.dtype)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: float, chunk: int
+    ) -> tuple[Tensor, Tensor]:
+        d_x = torch.zeros_like(x)
+        d_weight = torch.zeros_like(weight) if weight.requires_grad else None
+        d_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
+        pieces = []
+        for rows, d_rows, wanted in zip(x.split(chunk), d_x.split(chunk), targets.split(chunk), strict=True):
+            logits = multiply(rows, weight.T)
+            losses, grad = _cross_entropy_(logits if bias is None else logits.add_(bias), wanted, scale)
+            pieces.append(losses)
+            multiply(grad, weight, onto=d_rows)
+            if d_weight is not None:
+                multiply(grad.T, rows, onto=d_weight)
+            if d_bias is not None:
+                d_bias += grad.sum(0)
+            del logits, grad  # before the next chunk's are made
+        ctx.grads = (d_x, d_weight, d_bias)
+        losses = torch.cat(pieces)
+        ctx.mark_non_differentiable(losses)
+        return losses.sum() * scale, losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(each if each is None else each.mul_(grad) for each in grads), None, None, None

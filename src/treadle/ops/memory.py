@@ -1,0 +1,35 @@
+"""Memory for large tensors that live long, and how much is left."""
+
+import contextlib
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+_HUGE_PAGE = 2**21
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Like `torch.empty`, but in huge pages where Linux has them: they fill and stream faster."""
+    size = math.prod(shape) * dtype.itemsize
+    if torch.device(device).type != "cpu" or size < _HUGE_PAGE or sys.platform != "linux":
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    room = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(room, dtype=torch.uint8, count=1).data_ptr() % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # the kernel may be built without them
+        room.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
+    return torch.frombuffer(room, dtype=dtype, count=math.prod(shape), offset=start).view(tuple(shape))
+
+
+def available_memory() -> int:
+    """Bytes that this process could still take, within its container's limit if it has one."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or the word "max"
+            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+    return free

@@ -1,0 +1,120 @@
+"""Choose one token from one row of logits, as a pure function of the text so far and the seed.
+
+The draw is Gumbel-max, with noise that depends only on the seed, the step and the token. A draft and
+the model that checks it therefore share their noise, and agree wherever their logits nearly do.
+"""
+
+import math
+from collections.abc import Callable, Collection
+
+import numba
+import numpy as np
+
+from treadle.errors import TreadleError
+from treadle.ops.noise import branch, key_of, random_word
+from treadle.sampling import filters, penalties
+from treadle.settings.sampling import DEFAULT_ORDER, Sampling, Stage
+
+_FILTERS: dict[Stage, tuple[Callable[..., np.ndarray], float]] = {  # each with the value that turns it off
+    "top_k": (filters.top_k, 0),
+    "top_p": (filters.top_p, 1),
+    "min_p": (filters.min_p, 0),
+    "top_a": (filters.top_a, 0),
+    "tail_free": (filters.tail_free, 1),
+    "typical": (filters.typical, 1),
+}
+_GREEDY_BELOW = 1e-6  # a smaller temperature would overflow the logits
+
+
+class Sampler:
+    def __init__(
+        self, options: Sampling, seed: int, choice: int, stops: Collection[int], breakers: Collection[int]
+    ) -> None:
+        """`choice` tells apart several samples of one prompt. `breakers` are the tokens that end a DRY repeat."""
+        self._options, self._key = options, key_of(seed, choice)
+        self._stops, self._breakers = np.array(list(stops), int), np.array(list(breakers), int)
+        self._banned = np.array(options.banned_tokens, int)
+        bias = options.logit_bias or {}
+        self._biased, self._biases = np.array(list(bias), int), np.clip(list(bias.values()), -1e30, 1e30)
+        stages = [*options.order, *(stage for stage in DEFAULT_ORDER if stage not in options.order)]
+        self._stages = [each for each in stages if each not in _FILTERS or getattr(options, each) != _FILTERS[each][1]]
+
+    def choose(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> int:
+        """`history` is the text within the context, and `generated` is all that is new."""
+        options, key = self._options, branch(self._key, len(generated))
+        if options.temperature < _GREEDY_BELOW:
+            scores = self.adjusted(logits, history, generated)
+            return _checked(best if scores[best := int(scores.argmax())] > -np.inf else -1)
+        scores, ids = self._constrained(logits, history, len(generated)), None
+        for stage in self._stages:
+            keep = None
+            if stage == "penalties":
+                scores = self._penalized(scores, history, generated, ids, len(logits))
+            elif stage == "temperature":
+                scores *= np.float32(1 / min(options.temperature, 1e30))
+            elif stage in _FILTERS:
+                _checked(0 if scores.max() > -np.inf else -1)
+                keep = _FILTERS[stage][0](scores, getattr(options, stage))
+            elif random_word(branch(key, 1), 0) < options.xtc_probability * 2**32:
+                keep = filters.exclude_top_choices(scores, options.xtc_threshold)
+            if keep is not None:
+                kept = np.flatnonzero(keep)
+                scores, ids = scores[kept], kept if ids is None else ids[kept]
+        return _checked(_draw(scores, _EVERY_TOKEN if ids is None else ids, key))
+
+    def adjusted(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> np.ndarray:
+        """A copy with bans, biases and penalties: all that matters to a search for the best."""
+        return self._penalized(self._constrained(logits, history, len(generated)), history, generated, None, 0)
+
+    def _constrained(self, logits: np.ndarray, history: np.ndarray, step: int) -> np.ndarray:
+        scores = logits.copy()
+        if len(self._biased):
+            scores[self._biased] += self._biases
+        if len(self._banned):
+            scores[self._banned] = -np.inf
+        if step < self._options.min_tokens:
+            scores[self._stops] = -np.inf
+        if self._options.no_repeat_ngram:
+            penalties.ban_repeated_ngrams(scores, history, self._options.no_repeat_ngram)
+        return scores
+
+    def _penalized(
+        self, scores: np.ndarray, history: np.ndarray, generated: np.ndarray, ids: np.ndarray | None, vocabulary: int
+    ) -> np.ndarray:
+        options, row = self._options, scores
+        if ids is not None:  # penalties index by token, so the survivors go back to their places
+            row = np.zeros(vocabulary, np.float32)
+            row[ids] = scores
+        if options.repetition_penalty != 1:
+            penalties.penalize_repetition(row, history, options)
+        if options.presence_penalty or options.frequency_penalty:
+            penalties.penalize_presence(row, generated, options)
+        if options.dry_multiplier:
+            penalties.penalize_sequences(row, history, options, self._breakers)
+        return row if ids is None else row[ids]
+
+
+_EVERY_TOKEN = np.zeros(0, np.int64)
+
+
+def _checked(token: int) -> int:
+    if token < 0:
+        raise TreadleError("No token can be chosen: all are banned, or the model's logits are not finite.")
+    return token
+
+
+@numba.njit(cache=True, nogil=True)
+def _draw(scores: np.ndarray, ids: np.ndarray, key: int) -> int:
+    """The token with the highest score plus Gumbel noise, or -1. Without `ids`, tokens are the indices."""
+    chosen, best = -1, -math.inf
+    for index, score in enumerate(scores):
+        token = ids[index] if len(ids) else index
+        tail = (random_word(key, token) + 0.5) / 2**32
+        # To win it needs tail < e^-gap. A series for e^gap turns most tokens away without a logarithm.
+        gap = best - score
+        if gap > 0 and tail * (1 + gap * (1 + gap * (0.5 + gap / 6))) > 1:
+            continue
+        noisy = score - math.log(-math.log1p(-tail))
+        if noisy > best:
+            chosen, best = token, noisy
+    return chosen

@@ -1,0 +1,48 @@
+"""Turn tokens into text as they come, never splitting a character or showing part of a stop string."""
+
+import os
+from collections.abc import Sequence
+
+from treadle.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 4  # enough to hold a whole character
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
+        """`before` is what the new tokens follow, since a token's spelling can depend on it."""
+        self.stopped = False
+        self._tokenizer, self._stops = tokenizer, stops
+        self._settled = [token for token in before[-2 * _CONTEXT_TOKENS :] if token not in tokenizer.controls]
+        self._pending: list[int] = []  # tokens that do not make a whole character yet
+        self._held = ""  # text that may turn out to begin a stop string
+        self._beginnings = {stop[:length] for stop in stops for length in range(1, len(stop))}
+
+    def push(self, token: int) -> str:
+        """The text that is now safe to show."""
+        if token in self._tokenizer.controls:
+            return ""
+        self._pending.append(token)
+        text = self._pending_text()
+        if text.endswith("\ufffd"):
+            return ""
+        self._settled, self._pending = self._settled[-_CONTEXT_TOKENS:] + self._pending, []
+        return self._release(text)
+
+    def finish(self) -> str:
+        """Whatever was still held back."""
+        text = "" if self.stopped else self._release(self._pending_text())
+        return text + self._held
+
+    def _pending_text(self) -> str:
+        known, whole = (self._tokenizer.decode(ids) for ids in (self._settled, self._settled + self._pending))
+        return whole[len(os.path.commonprefix([known, whole])) :]
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        cut = next((index for index in range(len(text)) if text[index:] in self._beginnings), len(text))
+        self._held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,132 @@
+"""A tokenizer that keeps text as text: control tokens enter only by id."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import tokenizers
+
+from treadle.errors import TreadleError
+
+Mode = str  # a kind of denoiser: "R", "S" or "X"
+SENTINEL = "<extra_id_{}>"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The ids with a special meaning, and what the model was taught about them."""
+
+    end: int  # closes a document or a response
+    start: int  # what a decoder reads before a text's first token
+    stops: tuple[int, ...]  # any of these ends a sample
+    tags: dict[Mode, int] = field(default_factory=dict)
+    objective: str | None = None  # the one last trained on, where known
+    chat_template: str | None = None
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, roles: Roles) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend, self.roles = backend, roles
+
+    def __len__(self) -> int:
+        return self._size
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone. The spelling of a control token stays ordinary text."""
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            encodings = self._literal.encode_batch_fast(texts, add_special_tokens=False)
+        except (TypeError, UnicodeError):
+            raise TreadleError("The text is not valid Unicode: it holds half of a surrogate pair.") from None
+        return [each.ids for each in encodings]
+
+    def decode(self, ids: Iterable[int], controls: bool = False) -> str:
+        """Control tokens are left out unless asked for."""
+        return self.backend.decode([int(each) for each in ids], skip_special_tokens=not controls)
+
+    def spelling(self, token: int) -> str:
+        return self.backend.id_to_token(token) or ""
+
+    def frame(self, ids: Iterable[int], mode: Mode | None = None, closed: bool = False) -> list[int]:
+        """An input as the model expects it: the tokenizer's opening, the mode's tag, the ids, perhaps the end."""
+        tag = [self.roles.tags[mode]] if mode in self.roles.tags else []
+        return [*self.opening, *tag, *ids, *[self.roles.end] * closed]
+
+    def with_controls(self, sentinels: int, tags: dict[Mode, str]) -> "Tokenizer":
+        """A copy with at least that many sentinels, and with these mode tags in place of any others."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens([*(SENTINEL.format(i) for i in range(sentinels)), *tags.values()])
+        ids = {mode: backend.token_to_id(tag) for mode, tag in tags.items()}
+        return Tokenizer(backend, replace(self.roles, tags=ids))
+
+    def tokens_containing(self, pieces: Sequence[str]) -> list[int]:
+        found = np.zeros(len(self), bool)
+        for piece in filter(None, pieces):
+            found |= np.strings.find(self._texts, piece) >= 0
+        return np.flatnonzero(found).tolist()
+
+    @functools.cached_property
+    def with_spelled_controls(self) -> tokenizers.Tokenizer:
+        """The library's usual behaviour, for a chat template's own text."""
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """What the tokenizer puts before every text, such as Llama's BOS."""
+        framed = self.backend.encode("a")
+        mask = [*framed.special_tokens_mask, 0]
+        return framed.ids[: mask.index(0)]
+
+    @functools.cached_property
+    def controls(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {token: each.content for token, each in added.items() if each.special}
+
+    @functools.cached_property
+    def sentinels(self) -> list[int]:
+        found: list[int] = []
+        while (token := self.backend.token_to_id(SENTINEL.format(len(found)))) is not None:
+            found.append(token)
+        return found
+
+    @functools.cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for text outside the vocabulary. Byte-level tokenizers have none."""
+        model = json.loads(self.backend.to_str())["model"]
+        return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+
+    @functools.cached_property
+    def _size(self) -> int:
+        added = self.backend.get_added_tokens_decoder()
+        return max(self.backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+
+    @functools.cached_property
+    def _texts(self) -> np.ndarray:
+        return np.array(self.backend.decode_batch([[token] for token in range(len(self))]), np.dtypes.StringDType())
+
+    @functools.cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        backend = self.backend
+        if isinstance(backend.model, tokenizers.models.Unigram):
+            # T5's control tokens are also pieces of the model, which would match them. Respell them there.
+            layout = json.loads(backend.to_str())
+            for token, piece in enumerate(layout["model"]["vocab"]):
+                if token in self.controls:
+                    piece[0] = f"\ufdd0 {token}"
+            for added in layout["added_tokens"]:
+                if added["special"]:
+                    added["content"] = f"\ufdd0 {added['id']}"
+            backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
+        backend.encode_special_tokens = True
+        return backend
