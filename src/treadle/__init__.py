@@ -11,12 +11,13 @@ from treadle.errors import TreadleError
 if TYPE_CHECKING:
     from treadle.checkpoints.export import export
     from treadle.completion import Completion
+    from treadle.data.prepare import prepare
     from treadle.evaluation.perplexity import evaluate
     from treadle.language_model import LanguageModel, load
     from treadle.training.run import train
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "LanguageModel", "TreadleError", "evaluate", "export", "load", "train"]
+__all__ = ["Completion", "LanguageModel", "TreadleError", "evaluate", "export", "load", "prepare", "train"]
 
 _HOMES = {
     "Completion": "completion",
@@ -24,6 +25,7 @@ _HOMES = {
     "evaluate": "evaluation.perplexity",
     "export": "checkpoints.export",
     "load": "language_model",
+    "prepare": "data.prepare",
     "train": "training.run",
 }
 

@@ -71,7 +71,9 @@ class Stream:
         request = self.request
         logprobs = None if request.options.logprobs is None else request.logprobs
         reason = request.finish_reason or "length"
-        return Completion("".join(self._pieces), request.tokens, reason, request.seed, request.dropped, logprobs)
+        return Completion(
+            "".join(self._pieces), request.tokens, reason, request.seed, request.dropped, logprobs
+        )
 
 
 def finish(streams: list[Stream]) -> None:

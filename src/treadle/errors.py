@@ -28,7 +28,9 @@ def reading(what: object) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
-        raise TreadleError(f"Cannot read {what}: {(cause or repr(error)).splitlines()[0].rstrip('.')}.") from None
+        raise TreadleError(
+            f"Cannot read {what}: {(cause or repr(error)).splitlines()[0].rstrip('.')}."
+        ) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -54,7 +54,11 @@ class LanguageModel:
     """Threads may share one: their requests are batched together."""
 
     def __init__(
-        self, model: Transformer, tokenizer: Tokenizer | None, context: int | None = None, speculate: bool | None = None
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer | None,
+        context: int | None = None,
+        speculate: bool | None = None,
     ) -> None:
         self.model, self.config = model, model.config
         self.context = context or model.config.context
@@ -64,7 +68,9 @@ class LanguageModel:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise TreadleError("This model has no tokenizer.json or spiece.model, so it takes only token ids.")
+            raise TreadleError(
+                "This model has no tokenizer.json or spiece.model, so it takes only token ids."
+            )
         return self._tokenizer
 
     def encode(self, text: str) -> list[int]:
@@ -85,16 +91,25 @@ class LanguageModel:
     def logits(self, ids: Sequence[int], decoder_ids: Sequence[int] | None = None, prefix: int = 0) -> Tensor:
         """[tokens, vocabulary], for `ids` or, in an encoder-decoder, for `decoder_ids`."""
         if (decoder_ids is None) == (self.config.arch == "encoder-decoder"):
-            raise TreadleError("An encoder-decoder takes both ids and decoder_ids; other models take only ids.")
-        given = {"ids": _as_list(ids), **({} if decoder_ids is None else {"decoder_ids": _as_list(decoder_ids)})}
+            raise TreadleError(
+                "An encoder-decoder takes both ids and decoder_ids; other models take only ids."
+            )
+        given = {
+            "ids": _as_list(ids),
+            **({} if decoder_ids is None else {"decoder_ids": _as_list(decoder_ids)}),
+        }
         check_ids(self.config, **given)
         for name, each in given.items():
             if not 0 < len(each) <= self.context:
-                raise TreadleError(f"'{name}' has {len(each)} tokens, and must have from 1 to {self.context}.")
+                raise TreadleError(
+                    f"'{name}' has {len(each)} tokens, and must have from 1 to {self.context}."
+                )
         *source, target = given.values()
         if not 0 <= prefix <= len(target):
             raise TreadleError(f"'prefix' is {prefix}, and must be from 0 to {len(target)}.")
-        return self.model.logits(uncached_hidden(self.model, target, prefix, source[0] if source else None)).float()
+        return self.model.logits(
+            uncached_hidden(self.model, target, prefix, source[0] if source else None)
+        ).float()
 
     @overload
     def generate(self, prompt: Prompt = "", **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
@@ -118,13 +133,21 @@ class LanguageModel:
         """Fill each <gap>. `max_tokens`, `min_tokens` and `stop` apply to each fill."""
         settings, tokenizer = _sampling({"max_tokens": 32, "min_tokens": 1, **options}), self.tokenizer
         if tokenizer.roles.objective not in _DENOISING or not tokenizer.sentinels:
-            raise TreadleError("This model was not trained to fill gaps. Use a T5, or train it with --objective ul2r.")
+            raise TreadleError(
+                "This model was not trained to fill gaps. Use a T5, or train it with --objective ul2r."
+            )
         *before, ending = text.split(GAP)
         if not 0 < len(before) <= len(tokenizer.sentinels):
-            raise TreadleError(f"The text has {len(before)} of {GAP}, and needs from 1 to {len(tokenizer.sentinels)}.")
+            raise TreadleError(
+                f"The text has {len(before)} of {GAP}, and needs from 1 to {len(tokenizer.sentinels)}."
+            )
         # A space belongs to the word after it, so the one before a gap is the fill's to write.
         kept = [tokenizer.encode(part.removesuffix(" ")) for part in before]
-        body = [token for ids, sentinel in zip(kept, tokenizer.sentinels, strict=False) for token in (*ids, sentinel)]
+        body = [
+            token
+            for ids, sentinel in zip(kept, tokenizer.sentinels, strict=False)
+            for token in (*ids, sentinel)
+        ]
         prompt = tokenizer.frame(body + tokenizer.encode(ending), self._mode(settings, "R", "X"), closed=True)
         begun, fills, whole = self._decoder_start(), [], ""
         for gap, (part, ids) in enumerate(zip(before, kept, strict=True)):
@@ -142,7 +165,9 @@ class LanguageModel:
         if tokenizer := self._tokenizer:
             opening = len(tokenizer.opening) if ids[: len(tokenizer.opening)] == tokenizer.opening else 0
             tags = tokenizer.roles.tags
-            if (mode := self._mode(settings, "S")) and not set(ids[opening : opening + 1]) & set(tags.values()):
+            if (mode := self._mode(settings, "S")) and not set(ids[opening : opening + 1]) & set(
+                tags.values()
+            ):
                 ids.insert(opening, tags[mode])
                 opening += 1
             ids = ids or [tokenizer.roles.start]
@@ -161,7 +186,11 @@ class LanguageModel:
     ) -> Stream:
         tokenizer = self.tokenizer if settings.stop else self._tokenizer
         stops = (*(tokenizer.roles.stops if tokenizer else ()), *more_stops)
-        breakers = tokenizer.tokens_containing(settings.dry_breakers) if tokenizer and settings.dry_multiplier else ()
+        breakers = (
+            tokenizer.tokens_containing(settings.dry_breakers)
+            if tokenizer and settings.dry_multiplier
+            else ()
+        )
         request = Request(self.config, self.context, settings, prompt, begun, stops, breakers, choice)
         return Stream(self._engine, request, tokenizer and TextStream(tokenizer, follows, settings.stop))
 
@@ -174,14 +203,18 @@ class LanguageModel:
         if settings.mode is None:
             return next((mode for mode in fitting if mode in tags), None)
         if settings.mode != "none" and settings.mode not in tags:
-            raise TreadleError(f"This model has no tag for mode {settings.mode}. It has: {', '.join(tags) or 'none'}.")
+            raise TreadleError(
+                f"This model has no tag for mode {settings.mode}. It has: {', '.join(tags) or 'none'}."
+            )
         return None if settings.mode == "none" else settings.mode
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:
     """None means the default, and one stop string needs no list."""
     given = {key: value for key, value in options.items() if value is not None}
-    return parse(Sampling, {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given)
+    return parse(
+        Sampling, {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
+    )
 
 
 def _as_list(ids: Any) -> list[Any]:

@@ -48,10 +48,15 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    with atomically(path) as partial:
-        partial.mkdir()
-        yield partial
+def new_folder(path: Path, or_existing: bool = False) -> Iterator[Path]:
+    """With `or_existing`, it is no error if another process makes the same folder first."""
+    try:
+        with atomically(path) as partial:
+            partial.mkdir()
+            yield partial
+    except TreadleError:
+        if not (or_existing and path.exists()):
+            raise
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -39,8 +39,16 @@ class Checkpoint:
 
     def needs_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise TreadleError(f"{self.folder} has no tokenizer.json, spiece.model, or vocab.json and merges.txt.")
+            raise TreadleError(
+                f"{self.folder} has no tokenizer.json, spiece.model, or vocab.json and merges.txt."
+            )
         return self.tokenizer
+
+    def require_embeddings_for(self, tokenizer: Tokenizer, config: ModelConfig) -> None:
+        if len(tokenizer) > config.vocabulary:
+            raise TreadleError(
+                f"The tokenizer in {self.folder} has {len(tokenizer)} tokens, but the model only {config.vocabulary}."
+            )
 
     def load(
         self,
@@ -48,6 +56,7 @@ class Checkpoint:
         precision: Precision | None = None,
         config: ModelConfig | None = None,
         known_tokens: int | None = None,
+        merge_lora: bool = True,
     ) -> Transformer:
         """Read the weights one at a time into their final place and precision.
 
@@ -57,7 +66,7 @@ class Checkpoint:
         model = Transformer(config)
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         matrices, rest = self._dtypes(device, precision)
-        for name, value in self._weights():
+        for name, value in self._weights(merge_lora):
             value = resize(name, value, shapes[name], known_tokens)
             large = is_large_matrix(name, shapes[name])
             placed = ops.allocate(shapes[name], (matrices or value.dtype) if large else rest, device)
@@ -65,10 +74,14 @@ class Checkpoint:
             if placed.dtype == torch.float16 and value.dtype != torch.float16 and placed.isinf().any():
                 raise TreadleError(f"The weight {name} is too large for fp16. Use --precision bf16.")
             assign(model, name, ops.quantize(placed) if large and precision == "int8" else placed)
+        for name in () if merge_lora else (name for name in self.files if ".lora_" in name):
+            assign(model, name, self.files[name].to(device, copy=True))
         self.files.close()
         return model
 
-    def _dtypes(self, device: torch.device, precision: Precision | None) -> tuple[torch.dtype | None, torch.dtype]:
+    def _dtypes(
+        self, device: torch.device, precision: Precision | None
+    ) -> tuple[torch.dtype | None, torch.dtype]:
         """Of the large matrices, None meaning as stored; and of the other weights and the arithmetic."""
         if device.type == "cpu":
             return DTYPES.get(precision or ""), torch.float32
@@ -81,7 +94,7 @@ class Checkpoint:
             dtype = torch.bfloat16
         return dtype, dtype
 
-    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+    def _weights(self, merge_lora: bool) -> Iterator[tuple[str, Tensor]]:
         """The largest first: each exists twice while it is copied, and at the start there is room for that."""
         sizes = {name: math.prod(shape) for name, shape in self.files.shapes.items()}
         held_name, held = None, torch.empty(0)
@@ -89,10 +102,17 @@ class Checkpoint:
             if place.name != held_name:
                 held_name, held = place.name, self.files[place.name]
             if held.dtype not in DTYPES.values():
-                raise TreadleError(f"The tensor {place.name} in {self.folder} is {held.dtype}, not fp32, fp16 or bf16.")
+                raise TreadleError(
+                    f"The tensor {place.name} in {self.folder} is {held.dtype}, not fp32, fp16 or bf16."
+                )
             value = place.within(held, self.config)
             up, down = (name.removesuffix("weight") + part for part in ("lora_up", "lora_down"))
-            yield name, torch.addmm(value, self.files[up], self.files[down]) if up in self.files else value
+            yield (
+                name,
+                torch.addmm(value, self.files[up], self.files[down])
+                if merge_lora and up in self.files
+                else value,
+            )
 
 
 def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
@@ -118,9 +138,13 @@ def read_config(folder: Path) -> tuple[ModelConfig, str | None]:
     theirs = read_json(path)
     family = theirs.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise TreadleError(f"{path} has model_type {family!r}. The supported families are {', '.join(FAMILIES)}.")
+        raise TreadleError(
+            f"{path} has model_type {family!r}. The supported families are {', '.join(FAMILIES)}."
+        )
     if theirs.get("quantization_config"):
-        raise TreadleError(f"{path} has a quantization_config, which is not supported. Use the unquantised model.")
+        raise TreadleError(
+            f"{path} has a quantization_config, which is not supported. Use the unquantised model."
+        )
     try:
         with reading(path):
             return FAMILIES[family].read(theirs), family
@@ -155,7 +179,9 @@ def _match(
             raise TreadleError(f"The tensor {stored.name} is missing from {folder}.")
         found, expected = files.shapes[stored.name], stored.shape(tuple(parameter.shape))
         if found != expected:
-            raise TreadleError(f"The tensor {stored.name} in {folder} has shape {found}, but the config says {expected}.")
+            raise TreadleError(
+                f"The tensor {stored.name} in {folder} has shape {found}, but the config says {expected}."
+            )
     used = {stored.name for stored in places.values()}
     if left := [name for name in files if name not in used and not re.fullmatch(unused, name)]:
         raise TreadleError(f"{folder} has tensors that its config has no use for: {', '.join(left[:5])}.")

@@ -16,7 +16,8 @@ from treadle.checkpoints.gguf import gguf_obstacle, write_gguf
 from treadle.checkpoints.resize import with_context
 from treadle.errors import TreadleError
 from treadle.model import Transformer
-from treadle.settings.loading import Precision
+from treadle.settings.fields import parse
+from treadle.settings.loading import Loading, Precision
 from treadle.settings.model import ModelConfig
 from treadle.storage import atomically, new_folder, require_unused
 from treadle.text import Tokenizer
@@ -31,16 +32,16 @@ def export(
     format: Format = "hf",
     precision: Precision | None = None,
     context: int | None = None,
-) -> None:
+) -> Path:
     """Write `model` to `out`: a Hugging Face folder, or a GGUF file. LoRA adapters are merged in."""
-    out = Path(out).expanduser()
+    out, settings = Path(out).expanduser(), parse(Loading, {"precision": precision, "context": context})
     if format not in ("hf", "gguf") or precision == "int8":
         raise TreadleError("Export takes --format hf or gguf, and --precision fp32, fp16 or bf16.")
     if format == "gguf" and out.is_dir():
         out /= "model.gguf"
     require_unused(out)
     checkpoint = open_checkpoint(model)
-    config = with_context(checkpoint.config, context)
+    config = with_context(checkpoint.config, settings.context)
     tokenizer = checkpoint.needs_tokenizer() if format == "gguf" else checkpoint.tokenizer
     if obstacle := obstacles(config, checkpoint.family, tokenizer)[format]:
         raise TreadleError(f"Cannot export {model} as {format}: {obstacle}.")
@@ -53,14 +54,19 @@ def export(
         assert tokenizer is not None
         with atomically(out) as path:
             write_gguf(path, loaded, family.name, tokenizer)
+    return out
 
 
 def nearest_family(config: ModelConfig, preferred: str | None) -> Family:
     """The one that the model came from if it still fits, else the one with the fewest obstacles."""
-    return min(FAMILIES.values(), key=lambda family: (len(family.obstacles(config)), family.name != preferred))
+    return min(
+        FAMILIES.values(), key=lambda family: (len(family.obstacles(config)), family.name != preferred)
+    )
 
 
-def obstacles(config: ModelConfig, preferred: str | None, tokenizer: Tokenizer | None) -> dict[Format, str | None]:
+def obstacles(
+    config: ModelConfig, preferred: str | None, tokenizer: Tokenizer | None
+) -> dict[Format, str | None]:
     """For each format, why it cannot express this model, or None if it can."""
     family = nearest_family(config, preferred)
     if found := family.obstacles(config):
@@ -81,7 +87,9 @@ def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Token
         if stored.third is None and not stored.transposed:
             tensors[stored.name] = value.to(dtype)
         else:
-            whole = tensors.setdefault(stored.name, torch.empty(stored.shape(tuple(value.shape)), dtype=dtype))
+            whole = tensors.setdefault(
+                stored.name, torch.empty(stored.shape(tuple(value.shape)), dtype=dtype)
+            )
             part = stored.within(whole, config)
             part.copy_(value.view(part.shape))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

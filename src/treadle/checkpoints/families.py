@@ -13,11 +13,17 @@ _PROJECTIONS = ("query", "key", "value")
 def _blocks(theirs: str, table: dict[str, Any], ours: str = "decoder") -> dict[str, Stored]:
     """A table of one block's modules, placed under the block's own name on each side."""
     entries = {name: Stored(entry) if isinstance(entry, str) else entry for name, entry in table.items()}
-    return {f"{ours}.blocks.{{}}.{name}": each._replace(name=f"{theirs}.{each.name}") for name, each in entries.items()}
+    return {
+        f"{ours}.blocks.{{}}.{name}": each._replace(name=f"{theirs}.{each.name}")
+        for name, each in entries.items()
+    }
 
 
 def _attention(pattern: str, names: tuple[str, ...], ours: str = "attention") -> dict[str, str]:
-    return {f"{ours}.{mine}": pattern.format(name) for mine, name in zip((*_PROJECTIONS, "out"), names, strict=True)}
+    return {
+        f"{ours}.{mine}": pattern.format(name)
+        for mine, name in zip((*_PROJECTIONS, "out"), names, strict=True)
+    }
 
 
 def _each_layer(config: ModelConfig, window: str, other: str) -> list[str]:
@@ -26,9 +32,16 @@ def _each_layer(config: ModelConfig, window: str, other: str) -> list[str]:
 
 def _biases(always: tuple[BiasSite, ...], default: bool, **switches: tuple[BiasSite, ...]) -> Translation:
     def read(theirs: Json) -> Json:
-        return {"biases": [*always, *(site for key, sites in switches.items() if theirs.get(key, default) for site in sites)]}
+        return {
+            "biases": [
+                *always,
+                *(site for key, sites in switches.items() if theirs.get(key, default) for site in sites),
+            ]
+        }
 
-    return Translation(read, lambda config: {key: sites[0] in config.biases for key, sites in switches.items()})
+    return Translation(
+        read, lambda config: {key: sites[0] in config.biases for key, sites in switches.items()}
+    )
 
 
 _ATTENTION_BIASES: tuple[BiasSite, ...] = ("qkv", "attention_out")
@@ -71,7 +84,9 @@ GPT2 = Family(
             "transformer.h.{}",
             {
                 "attention_norm": "ln_1",
-                **{f"attention.{name}": Stored("attn.c_attn", True, i) for i, name in enumerate(_PROJECTIONS)},
+                **{
+                    f"attention.{name}": Stored("attn.c_attn", True, i) for i, name in enumerate(_PROJECTIONS)
+                },
                 "attention.out": Stored("attn.c_proj", transposed=True),
                 "feed_forward_norm": "ln_2",
                 "feed_forward.up": Stored("mlp.c_fc", transposed=True),
@@ -108,9 +123,17 @@ GPT_NEO = Family(
         "dropout.attention": ("attention_dropout", 0),
         "dropout.residual": ("resid_dropout", 0),
     },
-    fixed={**_GPT, "positions": "learned", "biases": ("attention_out", "feed_forward"), "scale_attention": False},
+    fixed={
+        **_GPT,
+        "positions": "learned",
+        "biases": ("attention_out", "feed_forward"),
+        "scale_attention": False,
+    },
     translations=(
-        Translation(_read_neo_layers, lambda config: {"attention_types": [[_each_layer(config, "local", "global"), 1]]}),
+        Translation(
+            _read_neo_layers,
+            lambda config: {"attention_types": [[_each_layer(config, "local", "global"), 1]]},
+        ),
     ),
     weights={
         **_GPT_ENDS,
@@ -133,7 +156,9 @@ GPT_NEO = Family(
 
 def _read_gptj_rotary(theirs: Json) -> Json:
     head_width = theirs["n_embd"] // theirs["n_head"]
-    return {"rotary": {"interleaved": True, "fraction": (theirs.get("rotary_dim", 64) or head_width) / head_width}}
+    return {
+        "rotary": {"interleaved": True, "fraction": (theirs.get("rotary_dim", 64) or head_width) / head_width}
+    }
 
 
 GPT_J = Family(
@@ -187,7 +212,9 @@ GPT_NEOX = Family(
         rotary_translation(fraction=0.25),
         _biases(("feed_forward",), True, attention_bias=_ATTENTION_BIASES),
         Translation(
-            lambda theirs: {"residual": "parallel" if theirs.get("use_parallel_residual", True) else "serial"},
+            lambda theirs: {
+                "residual": "parallel" if theirs.get("use_parallel_residual", True) else "serial"
+            },
             lambda config: {"use_parallel_residual": config.residual == "parallel"},
         ),
     ),
@@ -215,7 +242,9 @@ GPT_NEOX = Family(
 )
 
 
-def _llama_fields(vocabulary: int, context: int, hidden: int, kv_heads: int | None, head_width: int | None = None) -> Json:
+def _llama_fields(
+    vocabulary: int, context: int, hidden: int, kv_heads: int | None, head_width: int | None = None
+) -> Json:
     return {
         **_modern_fields(vocabulary, context, hidden),
         "kv_heads": ("num_key_value_heads", kv_heads),
@@ -224,8 +253,12 @@ def _llama_fields(vocabulary: int, context: int, hidden: int, kv_heads: int | No
     }
 
 
-def _gated(ours: str, theirs: str, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
-    return {f"{ours}.{mine}": f"{theirs}.{name}" for mine, name in zip(("gate", "up", "down"), names, strict=True)}
+def _gated(
+    ours: str, theirs: str, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+) -> dict[str, str]:
+    return {
+        f"{ours}.{mine}": f"{theirs}.{name}" for mine, name in zip(("gate", "up", "down"), names, strict=True)
+    }
 
 
 def _llama_weights(experts: dict[str, str] | None = None) -> dict[str, str | Stored]:
@@ -272,7 +305,10 @@ LLAMA = Family(
     "LlamaForCausalLM",
     fields=_llama_fields(32000, 2048, 11008, None),
     fixed={},
-    translations=(rotary_translation(), _biases((), False, attention_bias=_ATTENTION_BIASES, mlp_bias=("feed_forward",))),
+    translations=(
+        rotary_translation(),
+        _biases((), False, attention_bias=_ATTENTION_BIASES, mlp_bias=("feed_forward",)),
+    ),
     weights=_llama_weights(),
     base="model.",
     unused=_GPT_BUFFERS,
@@ -307,11 +343,18 @@ MIXTRAL = replace(
     LLAMA,
     name="mixtral",
     architecture="MixtralForCausalLM",
-    fields={**MISTRAL.fields, **_ROUTING, "experts.count": ("num_local_experts", 8), "norm_eps": ("rms_norm_eps", 1e-5)},
+    fields={
+        **MISTRAL.fields,
+        **_ROUTING,
+        "experts.count": ("num_local_experts", 8),
+        "norm_eps": ("rms_norm_eps", 1e-5),
+    },
     translations=(
         rotary_translation(base=1e6),
         _windows(None),
-        Translation(lambda _: {}, lambda config: {"intermediate_size": config.experts.hidden or config.hidden}),
+        Translation(
+            lambda _: {}, lambda config: {"intermediate_size": config.experts.hidden or config.hidden}
+        ),
     ),
     required={"router_jitter_noise": 0},
     weights=_llama_weights(
@@ -354,7 +397,9 @@ QWEN3_MOE = replace(
         _QWEN3_BIASES,
         Translation(_read_qwen_experts, _write_qwen_experts),
     ),
-    weights=_llama_weights({"feed_forward.router": "mlp.gate", **_gated("feed_forward.experts.{}", "mlp.experts.{}")}),
+    weights=_llama_weights(
+        {"feed_forward.router": "mlp.gate", **_gated("feed_forward.experts.{}", "mlp.experts.{}")}
+    ),
 )
 
 
@@ -419,7 +464,10 @@ T5 = Family(
         "buckets": ("relative_attention_num_buckets", 32),
         "max_distance": ("relative_attention_max_distance", 128),
         "norm_eps": ("layer_norm_epsilon", 1e-6),
-        **{f"dropout.{site}": ("dropout_rate", 0.1) for site in ("embedding", "attention", "hidden", "residual")},
+        **{
+            f"dropout.{site}": ("dropout_rate", 0.1)
+            for site in ("embedding", "attention", "hidden", "residual")
+        },
     },
     fixed={"arch": "encoder-decoder", "positions": "t5", "scale_attention": False},
     translations=(_t5_translation("relu", may_scale_head=True),),

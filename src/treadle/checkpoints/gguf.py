@@ -15,7 +15,14 @@ from treadle.model.positions import frequencies, rotary_frequencies
 from treadle.settings.model import ModelConfig
 from treadle.text import Tokenizer
 
-_ARCHITECTURES = {"gpt2": "gpt2", "gpt_neox": "gptneox", "llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_ARCHITECTURES = {
+    "gpt2": "gpt2",
+    "gpt_neox": "gptneox",
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+}
 _FUSED = ("gpt2", "gptneox")  # these hold query, key and value in one tensor
 _NAMES = {
     "embedding": "token_embd",
@@ -41,13 +48,18 @@ def gguf_obstacle(config: ModelConfig, family: str, tokenizer: Tokenizer | None)
     if family not in _ARCHITECTURES:
         return f"only these families export to GGUF: {', '.join(_ARCHITECTURES)}; this is {family}"
     fused, rotary = _ARCHITECTURES[family] in _FUSED, config.rotary
-    stock_yarn = (rotary.slow_turns, rotary.fast_turns) == (1, 32) and abs(rotary.magnitude - yarn_magnitude(rotary.factor)) < 1e-6
+    stock_yarn = (rotary.slow_turns, rotary.fast_turns) == (1, 32) and abs(
+        rotary.magnitude - yarn_magnitude(rotary.factor)
+    ) < 1e-6
     unsupported = {
         "activation": config.activation not in (("gelu", "gelu_tanh") if fused else ("silu",)),
         "attention": "window" in config.attention and config.window < config.context,
         "scale_attention": not config.scale_attention,
         "biases": fused and "qkv" not in config.biases or family == "qwen3" and bool(config.biases),
-        "rotary": rotary.scaling == "yarn" and not stock_yarn or rotary.scaling == "llama3" and family != "llama",
+        "rotary": rotary.scaling == "yarn"
+        and not stock_yarn
+        or rotary.scaling == "llama3"
+        and family != "llama",
     }
     for name in (name for name, found in unsupported.items() if found):
         return f"llama.cpp has no place for {name}={getattr(config, name)} in {family}"
@@ -93,7 +105,9 @@ def _tensors(model: Transformer, architecture: str) -> dict[str, Tensor]:
     if architecture == "gptneox":
         tensors["output.weight"] = model.head_weight.detach()
     if config.rotary.scaling == "llama3":
-        tensors["rope_freqs.weight"] = frequencies(config.rotary_width, config.rotary.base) / rotary_frequencies(config)
+        tensors["rope_freqs.weight"] = frequencies(
+            config.rotary_width, config.rotary.base
+        ) / rotary_frequencies(config)
     return tensors
 
 
@@ -131,7 +145,13 @@ def _splitting_rule(layout: dict[str, Any]) -> str | None:
     kinds = [step.get("type") for step in steps]
     if kinds == ["Split", "ByteLevel"]:
         pattern = steps[0]["pattern"].get("Regex", "")
-        return "llama-bpe" if r"\p{L}+|\p{N}{1,3}|" in pattern else "qwen2" if r"\p{L}+|\p{N}|" in pattern else None
+        return (
+            "llama-bpe"
+            if r"\p{L}+|\p{N}{1,3}|" in pattern
+            else "qwen2"
+            if r"\p{L}+|\p{N}|" in pattern
+            else None
+        )
     return {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}.get(tuple(kinds))
 
 

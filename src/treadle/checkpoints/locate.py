@@ -6,7 +6,8 @@ from pathlib import Path
 
 from treadle.checkpoints.tensor_files import WEIGHT_FILES, shard_names, weight_files
 from treadle.errors import TreadleError
-from treadle.text import files as tokenizer_files
+from treadle.text import Tokenizer
+from treadle.text.files import FILES, read_tokenizer
 
 RUN_FILE = "run.json"
 MODEL_FILE = "treadle.json"
@@ -28,6 +29,13 @@ def locate(name: str | os.PathLike[str], weights: bool = True) -> Path:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise TreadleError(f"There is no folder {path}.")
     return _cached(name, weights) or _download(name, weights)
+
+
+def named_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+    folder = locate(name, weights=False)
+    if (tokenizer := read_tokenizer(folder)) is None:
+        raise TreadleError(f"{name} has no tokenizer.json, spiece.model, or vocab.json and merges.txt.")
+    return tokenizer
 
 
 def saved_steps(run: Path) -> list[Path]:
@@ -55,12 +63,16 @@ def _download(name: str, weights: bool) -> Path:
 
     try:
         available = set(hub.list_repo_files(name))
-        wanted = [each for each in ("config.json", *tokenizer_files.FILES) if each in available]
+        wanted = [each for each in ("config.json", *FILES) if each in available]
         folder = Path(hub.snapshot_download(name, allow_patterns=wanted))
         # The weights come last, so that a copy which has them is complete.
         for kind in WEIGHT_FILES if weights else ():
             if (index := f"{kind}.index.json") in available:
-                return Path(hub.snapshot_download(name, allow_patterns=shard_names(Path(hub.hf_hub_download(name, index)))))
+                return Path(
+                    hub.snapshot_download(
+                        name, allow_patterns=shard_names(Path(hub.hf_hub_download(name, index)))
+                    )
+                )
             if kind in available:
                 return Path(hub.hf_hub_download(name, kind)).parent
     except Exception as error:  # the client passes on the errors of its HTTP library

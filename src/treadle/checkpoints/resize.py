@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.checkpoints.rotary import yarn_magnitude
 from treadle.settings.model import ModelConfig, Rotary
 
-_BY_TOKEN = ("embedding.weight", "head.weight", "head.bias")
+BY_TOKEN = ("embedding.weight", "head.weight", "head.bias")
 
 
 def with_context(config: ModelConfig, context: int | None) -> ModelConfig:
@@ -20,18 +20,22 @@ def with_context(config: ModelConfig, context: int | None) -> ModelConfig:
     if config.positions != "rotary":
         return replace(config, context=context)
     if rotary.scaling in ("none", "dynamic"):
-        rotary = Rotary(rotary.base, rotary.fraction, rotary.interleaved, "yarn", original_context=config.context)
+        rotary = Rotary(
+            rotary.base, rotary.fraction, rotary.interleaved, "yarn", original_context=config.context
+        )
     elif rotary.scaling == "yarn":  # whose factor may already reach past the context that the config states
         stretch = max(1.0, context / rotary.original_context / rotary.factor)
     factor = rotary.factor * stretch
     gain = yarn_magnitude(factor) / yarn_magnitude(rotary.factor) if rotary.scaling == "yarn" else 1.0
-    return replace(config, context=context, rotary=replace(rotary, factor=factor, magnitude=rotary.magnitude * gain))
+    return replace(
+        config, context=context, rotary=replace(rotary, factor=factor, magnitude=rotary.magnitude * gain)
+    )
 
 
 def resize(name: str, value: Tensor, shape: torch.Size, known_tokens: int | None) -> Tensor:
     if name.endswith("positions.table.weight") and len(value) != shape[0]:
         return _stretch(value.float(), shape[0])
-    if name in _BY_TOKEN and known_tokens is not None:
+    if name in BY_TOKEN and known_tokens is not None:
         return _add_tokens(value, shape[0], known_tokens)
     return value
 

@@ -31,8 +31,12 @@ class Block(nn.Module):
         self.attention = SelfAttention(config, layer)
         self.cross_norm = Norm(config, config.width) if cross else None
         self.cross = CrossAttention(config) if cross else None
-        self.feed_forward_norm = None if config.residual == "parallel-shared-norm" else Norm(config, config.width)
-        self.feed_forward = Experts(config) if config.has_experts_in(layer) else FeedForward(config, config.hidden)
+        self.feed_forward_norm = (
+            None if config.residual == "parallel-shared-norm" else Norm(config, config.width)
+        )
+        self.feed_forward = (
+            Experts(config) if config.has_experts_in(layer) else FeedForward(config, config.hidden)
+        )
 
     def forward(
         self,

@@ -49,18 +49,24 @@ def initialize(model: Transformer, seed: int, device: torch.device) -> None:
         assign(model, name, value.to(device))
 
 
-def add_lora(model: Transformer, rank: int, seed: int) -> list[nn.Parameter]:
-    """Give each projection in the blocks a low-rank term that starts at zero (Hu et al., 2021)."""
-    adapters = []
-    for index, (name, layer) in enumerate(model.named_modules()):
+def lora_shapes(model: Transformer, rank: int) -> dict[str, torch.Size]:
+    shapes = {}
+    for name, layer in model.named_modules():
         if isinstance(layer, Linear) and ".blocks." in name and not name.endswith(".router"):
             outputs, inputs = layer.weight.shape
-            generator = torch.Generator().manual_seed(ops.key_of(seed, index))
-            down = torch.randn(rank, inputs, generator=generator) * inputs**-0.5
-            layer.lora_down = nn.Parameter(down.to(model.device))
-            layer.lora_up = nn.Parameter(torch.zeros(outputs, rank, device=model.device))
-            adapters += [layer.lora_down, layer.lora_up]
-    return adapters
+            shapes |= {
+                f"{name}.lora_down": torch.Size((rank, inputs)),
+                f"{name}.lora_up": torch.Size((outputs, rank)),
+            }
+    return shapes
+
+
+def add_lora(model: Transformer, rank: int, seed: int) -> None:
+    """Give each projection in the blocks a low-rank term that starts at zero (Hu et al., 2021)."""
+    for index, (name, shape) in enumerate(lora_shapes(model, rank).items()):
+        spread = shape[1] ** -0.5 if name.endswith("down") else 0
+        value = torch.randn(shape, generator=torch.Generator().manual_seed(ops.key_of(seed, index))) * spread
+        assign(model, name, value.to(model.device))
 
 
 def int8_draft(model: Transformer) -> Transformer:
@@ -68,7 +74,9 @@ def int8_draft(model: Transformer) -> Transformer:
     draft = Transformer(replace(model.config, tied=False))
     weights: dict[str, Any] = {**dict(model.named_parameters()), "head.weight": model.head_weight}
     for name, value in weights.items():
-        read_once = name.startswith(("embedding.", "encoder.")) or ".cross.key." in name or ".cross.value." in name
+        read_once = (
+            name.startswith(("embedding.", "encoder.")) or ".cross.key." in name or ".cross.value." in name
+        )
         small = not is_large_matrix(name, value.shape) or ".lora_" in name
         assign(draft, name, value.detach() if read_once or small else ops.quantize(value))
     return draft

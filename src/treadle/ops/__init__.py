@@ -4,7 +4,7 @@ from treadle.ops.attention import Scoring, attend, attend_cached, store_cached
 from treadle.ops.cpu.tape import NotRecordable, Tape, refuse_recording
 from treadle.ops.dispatch import portable, tuned
 from treadle.ops.linear import Int8, linear, look_up, multiply, quantize
-from treadle.ops.loss import head_loss
+from treadle.ops.loss import head_loss, score_targets
 from treadle.ops.memory import allocate
 from treadle.ops.noise import Noise, key_of
 from treadle.ops.recompute import recompute
@@ -36,6 +36,7 @@ __all__ = [
     "recompute",
     "refuse_recording",
     "rotate",
+    "score_targets",
     "store_cached",
     "tuned",
     "waves",

@@ -39,7 +39,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run], scoring: Scorin
 
 
 def attend_cached(
-    q: Tensor, keys: Tensor, values: Tensor, where: tuple[Tensor, Tensor], scoring: Scoring, lengths: Tensor | None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    where: tuple[Tensor, Tensor],
+    scoring: Scoring,
+    lengths: Tensor | None,
 ) -> Tensor:
     """Attend on a CPU from rings [slots, kv_heads, capacity, width], given each query's slot and position.
 
@@ -82,7 +87,14 @@ class _Flash(torch.autograd.Function):
         d_bias = bias.new_zeros(workers(), *bias.shape) if ctx.needs_input_grad[3] else None
         grads = (grad.contiguous(), d_q, d_k, d_v, d_bias)
         call(flash.attend_backward, len(ctx.rest[-1]), (*tensors, *ctx.rest), ctx.pattern, grads)
-        return d_q, d_k.transpose(0, 1), d_v.transpose(0, 1), None if d_bias is None else d_bias.sum(0), None, None
+        return (
+            d_q,
+            d_k.transpose(0, 1),
+            d_v.transpose(0, 1),
+            None if d_bias is None else d_bias.sum(0),
+            None,
+            None,
+        )
 
 
 def _attend_document(q: Tensor, k: Tensor, v: Tensor, run: Run, scoring: Scoring) -> Tensor:
@@ -92,7 +104,11 @@ def _attend_document(q: Tensor, k: Tensor, v: Tensor, run: Run, scoring: Scoring
         sees_all = run.prefix > last_key or (run.prefix == 0 and run.query_position == last_key)
         if sees_all or (run.prefix == 0 and run.query_count == run.key_count):
             by_head = (each.transpose(0, 1)[None] for each in (q, k, v))
-            options = {"is_causal": not sees_all, "scale": scoring.scale, "enable_gqa": q.shape[1] != k.shape[1]}
+            options = {
+                "is_causal": not sees_all,
+                "scale": scoring.scale,
+                "enable_gqa": q.shape[1] != k.shape[1],
+            }
             return F.scaled_dot_product_attention(*by_head, **options)[0].transpose(0, 1)  # type: ignore[arg-type]
     keys, values, results = k.split(_BLOCK), v.split(_BLOCK), []
     for index, block in enumerate(q.split(_BLOCK)):
@@ -106,7 +122,9 @@ def _attend_document(q: Tensor, k: Tensor, v: Tensor, run: Run, scoring: Scoring
 
 def _key_blocks(run: Run, pattern: Pattern, first: int, count: int) -> list[int]:
     """The blocks of keys that any of these queries sees."""
-    low, high = (each - run.key_position for each in reach(first, first + count - 1, run.prefix, pattern.window))
+    low, high = (
+        each - run.key_position for each in reach(first, first + count - 1, run.prefix, pattern.window)
+    )
     blocks = range(max(low, 0) // _BLOCK, (min(high, run.key_count) - 1) // _BLOCK + 1)
     if pattern.kind < FIXED:
         return list(blocks)
@@ -116,7 +134,13 @@ def _key_blocks(run: Run, pattern: Pattern, first: int, count: int) -> list[int]
 
 
 def _attend_block(
-    q: Tensor, keys: list[Tensor], values: list[Tensor], seen: list[int], offset: int, run: Run, scoring: Scoring
+    q: Tensor,
+    keys: list[Tensor],
+    values: list[Tensor],
+    seen: list[int],
+    offset: int,
+    run: Run,
+    scoring: Scoring,
 ) -> Tensor:
     heads, device = q.shape[1], q.device
     k, v = (torch.cat(each).repeat_interleave(heads // each[0].shape[1], dim=1) for each in (keys, values))
@@ -132,6 +156,8 @@ def _attend_block(
     weights = logits.masked_fill(~visible(query, key, run.prefix, scoring.pattern), -torch.inf).softmax(-1)
     if noise := scoring.noise:
         head_keys = branch(noise.key, torch.arange(heads, device=device))[:, None, None]
-        kept = random_word(branch(head_keys, noise.first_token + run.query_start + rows), key) >= noise.threshold
+        kept = (
+            random_word(branch(head_keys, noise.first_token + run.query_start + rows), key) >= noise.threshold
+        )
         weights = weights * kept / (1 - noise.rate)
     return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v)

@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.ops.cpu import rowwise
 from treadle.ops.cpu.tape import call
 from treadle.ops.dispatch import tuned
-from treadle.ops.linear import multiply
+from treadle.ops.linear import Int8, linear, multiply
 
 
 def head_loss(
@@ -20,6 +20,19 @@ def head_loss(
     Only `chunk` rows of logits exist at once. Gradients are taken while they do, so nothing is recomputed.
     """
     return _HeadLoss.apply(x, weight, bias, targets, scale, chunk)
+
+
+@torch.no_grad()
+def score_targets(
+    x: Tensor, weight: Tensor | Int8, bias: Tensor | None, targets: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
+    """Each target's loss, and whether it is the likeliest token."""
+    losses, best = [], []
+    for rows, wanted in zip(x.split(chunk), targets.split(chunk), strict=True):
+        logits = linear(rows, weight, bias)
+        best.append(logits.gather(1, wanted[:, None])[:, 0] == logits.amax(-1))
+        losses.append(_cross_entropy_(logits, wanted, 1.0)[0])
+    return torch.cat(losses), torch.cat(best)
 
 
 def _cross_entropy_(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:

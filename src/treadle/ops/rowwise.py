@@ -117,7 +117,9 @@ class _Activate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate = ctx.saved_tensors
         d_x, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(x)
-        call(kernels.activation_backward, len(x), d_x, d_gate, grad.contiguous(), x, gate, ctx.kind, x.shape[1])
+        call(
+            kernels.activation_backward, len(x), d_x, d_gate, grad.contiguous(), x, gate, ctx.kind, x.shape[1]
+        )
         return d_x, d_gate, None
 
 
@@ -128,7 +130,16 @@ class _Dropout(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, noise: Noise) -> Tensor:
         ctx.noise = noise
         out = x.new_empty(x.shape)
-        call(kernels.drop, len(x), out, x.contiguous(), x.shape[1], noise.threshold, noise.key, noise.first_token)
+        call(
+            kernels.drop,
+            len(x),
+            out,
+            x.contiguous(),
+            x.shape[1],
+            noise.threshold,
+            noise.key,
+            noise.first_token,
+        )
         return out
 
     @staticmethod

@@ -25,7 +25,9 @@ class Engine:
         self._cache = model.new_cache()
         self._stepper, self._slots = Stepper(model, self._cache), Slots(self._cache)
         can_draft = model.device.type == "cpu" and isinstance(model.head_weight, Tensor)
-        self._speculator = Speculator(self._stepper, bool(speculate)) if can_draft and speculate is not False else None
+        self._speculator = (
+            Speculator(self._stepper, bool(speculate)) if can_draft and speculate is not False else None
+        )
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._turn = threading.Lock()
@@ -60,7 +62,9 @@ class Engine:
                 self._cache.rewind(request.slot, 0)
                 request.cache_is_stale = False
         rows = {request: self._unread(request) for request in cached}
-        steps = {request: row for request, row in rows.items() if len(row.ids) <= STEP_TOKENS and not row.prefix}
+        steps = {
+            request: row for request, row in rows.items() if len(row.ids) <= STEP_TOKENS and not row.prefix
+        }
         self._fill({request: row for request, row in rows.items() if request not in steps})
         # A request's first token is never made to wait for a draft.
         decoding = steps and all(len(row.ids) == 1 and request.tokens for request, row in steps.items())

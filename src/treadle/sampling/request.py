@@ -32,7 +32,9 @@ class Request:
         choice: int = 0,
     ) -> None:
         """`prompt` is the input: an encoder's, or a decoder's prefix. The output has `begun` already."""
-        check_ids(config, prompt=prompt, logit_bias=options.logit_bias or (), banned_tokens=options.banned_tokens)
+        check_ids(
+            config, prompt=prompt, logit_bias=options.logit_bias or (), banned_tokens=options.banned_tokens
+        )
         self.options, self.context = options, context
         self.stops = frozenset(token for token in stops if token < config.vocabulary)
         self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
@@ -48,7 +50,9 @@ class Request:
 
         self._pinned = options.pinned
         if options.pinned > context - 2:
-            raise TreadleError(f"'pinned' is {options.pinned}, which leaves no room in a context of {context}.")
+            raise TreadleError(
+                f"'pinned' is {options.pinned}, which leaves no room in a context of {context}."
+            )
         across = config.arch == "encoder-decoder"
         prompt = self._fitted(list(prompt), context - (0 if across else len(begun)))
         self.source = prompt if across else None
@@ -72,7 +76,9 @@ class Request:
         """The token that would follow the text and then `drafted`."""
         if not drafted:
             return self.sampler.choose(logits, self.window, self._generated)
-        return self.sampler.choose(logits, *(np.concatenate([each, drafted]) for each in (self.window, self._generated)))
+        return self.sampler.choose(
+            logits, *(np.concatenate([each, drafted]) for each in (self.window, self._generated))
+        )
 
     def advance(self, logits: np.ndarray) -> int | None:
         """Choose the next token and add it. None if the text has ended."""
@@ -91,7 +97,9 @@ class Request:
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
-        self.window, self._generated = (np.concatenate([each, (token,)]) for each in (self.window, self._generated))
+        self.window, self._generated = (
+            np.concatenate([each, (token,)]) for each in (self.window, self._generated)
+        )
         if self.on_token(token):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.options.max_tokens:
@@ -127,12 +135,18 @@ def check_ids(config: ModelConfig, **named: Collection[int]) -> None:
     for name, ids in named.items():
         for token in ids:
             if not isinstance(token, int | np.integer) or not 0 <= token < config.vocabulary:
-                raise TreadleError(f"'{name}' holds {token!r:.40}, not a token id from 0 to {config.vocabulary - 1}.")
+                raise TreadleError(
+                    f"'{name}' holds {token!r:.40}, not a token id from 0 to {config.vocabulary - 1}."
+                )
 
 
 def _logprobs(logits: np.ndarray, token: int, count: int) -> TokenLogprobs:
     logs = logits - logits.max()
     logs -= np.log(np.exp(logs).sum())
     count = min(count, len(logs))
-    leaders = sorted(np.argpartition(-logs, count - 1)[:count].tolist(), key=lambda each: -logs[each]) if count else []
+    leaders = (
+        sorted(np.argpartition(-logs, count - 1)[:count].tolist(), key=lambda each: -logs[each])
+        if count
+        else []
+    )
     return TokenLogprobs(float(logs[token]), {each: float(logs[each]) for each in leaders})

@@ -37,7 +37,9 @@ class Sampler:
         bias = options.logit_bias or {}
         self._biased, self._biases = np.array(list(bias), int), np.clip(list(bias.values()), -1e30, 1e30)
         stages = [*options.order, *(stage for stage in DEFAULT_ORDER if stage not in options.order)]
-        self._stages = [each for each in stages if each not in _FILTERS or getattr(options, each) != _FILTERS[each][1]]
+        self._stages = [
+            each for each in stages if each not in _FILTERS or getattr(options, each) != _FILTERS[each][1]
+        ]
 
     def choose(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> int:
         """`history` is the text within the context, and `generated` is all that is new."""
@@ -64,7 +66,9 @@ class Sampler:
 
     def adjusted(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> np.ndarray:
         """A copy with bans, biases and penalties: all that matters to a search for the best."""
-        return self._penalized(self._constrained(logits, history, len(generated)), history, generated, None, 0)
+        return self._penalized(
+            self._constrained(logits, history, len(generated)), history, generated, None, 0
+        )
 
     def _constrained(self, logits: np.ndarray, history: np.ndarray, step: int) -> np.ndarray:
         scores = logits.copy()
@@ -79,7 +83,12 @@ class Sampler:
         return scores
 
     def _penalized(
-        self, scores: np.ndarray, history: np.ndarray, generated: np.ndarray, ids: np.ndarray | None, vocabulary: int
+        self,
+        scores: np.ndarray,
+        history: np.ndarray,
+        generated: np.ndarray,
+        ids: np.ndarray | None,
+        vocabulary: int,
     ) -> np.ndarray:
         options, row = self._options, scores
         if ids is not None:  # penalties index by token, so the survivors go back to their places

@@ -41,6 +41,13 @@ def parse(kind: type[T], values: Mapping[str, Any], section: str = "") -> T:
         raise TreadleError(f"Bad value {problem['input']!r:.80} for '{name}': {problem['msg']}.") from None
 
 
+def take(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Remove from `options` those that belong to this group of settings, and return them."""
+    return {
+        field.name: options.pop(field.name) for field in dataclasses.fields(kind) if field.name in options
+    }
+
+
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`base` with `changes` laid over it, section by section."""
     merged = dict(base)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -59,11 +60,18 @@ class Tokenizer:
         tag = [self.roles.tags[mode]] if mode in self.roles.tags else []
         return [*self.opening, *tag, *ids, *[self.roles.end] * closed]
 
-    def with_controls(self, sentinels: int, tags: dict[Mode, str]) -> "Tokenizer":
-        """A copy with at least that many sentinels, and with these mode tags in place of any others."""
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.add_special_tokens([*(SENTINEL.format(i) for i in range(sentinels)), *tags.values()])
-        ids = {mode: backend.token_to_id(tag) for mode, tag in tags.items()}
+    def with_controls(self, sentinels: int, tags: Sequence[tuple[Mode, str]] | None) -> "Tokenizer":
+        """A copy with at least that many sentinels. `tags`, if given, replace the modes; each takes its first."""
+        backend = self.backend
+        wanted = [*(SENTINEL.format(i) for i in range(sentinels)), *(tag for _, tag in tags or ())]
+        if missing := [each for each in wanted if backend.token_to_id(each) is None]:
+            backend = tokenizers.Tokenizer.from_str(backend.to_str())
+            backend.add_special_tokens(missing)
+        ids = (
+            self.roles.tags
+            if tags is None
+            else {mode: backend.token_to_id(tag) for mode, tag in reversed(tags)}
+        )
         return Tokenizer(backend, replace(self.roles, tags=ids))
 
     def tokens_containing(self, pieces: Sequence[str]) -> list[int]:
@@ -103,8 +111,30 @@ class Tokenizer:
         return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """The bytes of UTF-8 that each token stands for. Decoding cannot tell, since tokens split characters."""
+        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.backend.to_str())["decoder"])
+        added = self.backend.get_added_tokens_decoder()
+
+        def length(token: int) -> int:
+            spelling = self.spelling(token)
+            if token in added:
+                return 0 if added[token].special else len(spelling.encode())
+            if byte_level:
+                return len(spelling)  # a character for each byte
+            return 1 if re.fullmatch("<0x..>", spelling) else len(spelling.replace("▁", " ").encode())
+
+        return np.array([length(token) for token in range(len(self))])
+
+    @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+        """Of all that decides how plain text is encoded. Adding control tokens leaves it alone."""
+        layout = json.loads(self.backend.to_str())
+        added = [(each["id"], each["content"]) for each in layout["added_tokens"] if not each["special"]]
+        model = [layout["model"].get(key) for key in ("vocab", "merges")]
+        return hashlib.sha256(
+            json.dumps([model, added, layout["normalizer"], layout["pre_tokenizer"]]).encode()
+        ).hexdigest()
 
     @functools.cached_property
     def _size(self) -> int:
@@ -113,7 +143,9 @@ class Tokenizer:
 
     @functools.cached_property
     def _texts(self) -> np.ndarray:
-        return np.array(self.backend.decode_batch([[token] for token in range(len(self))]), np.dtypes.StringDType())
+        return np.array(
+            self.backend.decode_batch([[token] for token in range(len(self))]), np.dtypes.StringDType()
+        )
 
     @functools.cached_property
     def _literal(self) -> tokenizers.Tokenizer:

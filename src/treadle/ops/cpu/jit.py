@@ -19,7 +19,11 @@ from numba.extending import intrinsic, register_jitable
 
 # Numba notices an edit only in a kernel's own file, so the cache is keyed on all the files that it may call.
 _HERE = Path(__file__).parent
-_SOURCES = [*sorted(set(_HERE.glob("*.py")) - {_HERE / "tape.py"}), _HERE.parent / "noise.py", _HERE.parent / "visibility.py"]
+_SOURCES = [
+    *sorted(set(_HERE.glob("*.py")) - {_HERE / "tape.py"}),
+    _HERE.parent / "noise.py",
+    _HERE.parent / "visibility.py",
+]
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:8]
 _OPTIONS = {"fastmath": True, "error_model": "numpy"}
 
@@ -68,7 +72,9 @@ def _entry(part: int, parts: int, rows: int, arguments: Any) -> None:
 def _numba_type(hint: Any) -> Any:
     if hint in (int, float):
         return types.int64 if hint is int else types.float64
-    return types.BaseTuple.from_types([_numba_type(each) for each in typing.get_type_hints(hint).values()], hint)
+    return types.BaseTuple.from_types(
+        [_numba_type(each) for each in typing.get_type_hints(hint).values()], hint
+    )
 
 
 @helper

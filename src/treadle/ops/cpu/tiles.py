@@ -151,7 +151,9 @@ def _emit_dots(e: _Emitter, storage: int, rows: int, arguments: Any) -> None:
         totals = [[e.register(total_kind(None)) for _ in indices] for _ in range(rows)]
 
         def step(i: Any, mask: Any = None) -> None:
-            weights = [e.load(e.at(e.at(w, j, w_stride), i, stored.count * size), mask, stored) for j in indices]
+            weights = [
+                e.load(e.at(e.at(w, j, w_stride), i, stored.count * size), mask, stored) for j in indices
+            ]
             for row in range(rows):
                 inputs = e.load(e.at(e.at(x, row, x_stride), i, LANES * 4), mask, input_kind)
                 for total, weight in zip(totals[row], weights, strict=True):
@@ -205,7 +207,9 @@ def dots(out: int, out_stride: int, x: int, x_stride: int, w: int, storage: int,
         for each in range(passes):
             row, end = rows * each // passes, rows * (each + 1) // passes
             inputs, outputs = x + 4 * row * x_stride, out + 4 * (row * out_stride + column)
-            _dots_tile((storage, end - row, inputs, 4 * x_stride, weights, count, depth, outputs, 4 * out_stride))
+            _dots_tile(
+                (storage, end - row, inputs, 4 * x_stride, weights, count, depth, outputs, 4 * out_stride)
+            )
 
 
 def _emit_gemm(e: _Emitter, rows: int, vectors: int, arguments: Any) -> None:

@@ -1,0 +1,130 @@
+"""The stream of rows. Row r is a function of the seed and r, so any batch is reached directly."""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.data.corpus import LENGTH, Corpus
+from treadle.data.objectives import PAIR, Example, Objective
+from treadle.data.packing import plan_rows
+from treadle.model import Document, Tokens
+from treadle.ops import key_of
+
+Row = list[Example]
+_PERIOD = 10_000  # rows after which the order of weighted sources repeats
+
+
+class Epochs:
+    """One corpus, over and over, packed and shuffled anew each time."""
+
+    def __init__(self, corpus: Corpus, objective: Objective, seed: int) -> None:
+        self.corpus, self._objective, self._seed = corpus, objective, seed
+        self._starts = [0]  # each epoch's first row
+        self._planned = functools.lru_cache(maxsize=2)(self._plan)
+
+    def rows_in(self, epochs: float) -> int:
+        while len(self._starts) <= math.ceil(epochs):
+            self._starts.append(self._starts[-1] + len(self._planned(len(self._starts) - 1)[1]))
+        before, after = self._starts[math.floor(epochs)], self._starts[math.ceil(epochs)]
+        return before + math.ceil(epochs % 1 * (after - before))
+
+    def row(self, index: int) -> Row:
+        while self._starts[-1] <= index:
+            self.rows_in(len(self._starts))
+        epoch = bisect.bisect_right(self._starts, index) - 1
+        pieces, spans = self._planned(epoch)
+        start, end = spans[index - self._starts[epoch]]
+        return [self._example(key_of(self._seed, epoch, i), *pieces[i].item()[1:]) for i in range(start, end)]
+
+    def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces, and each row's range of them, with the rows shuffled."""
+        pieces = plan_rows(self.corpus.documents, self._objective, key_of(self._seed, epoch))
+        edges = np.flatnonzero(np.diff(pieces["row"], prepend=-1, append=-1))
+        order = np.random.RandomState(key_of(self._seed, epoch, -1)).permutation(len(edges) - 1)
+        return pieces, np.stack([edges[order], edges[order + 1]], axis=1)
+
+    def _example(
+        self, key: int, document: int, offset: int, length: int, denoiser: int, rate: float
+    ) -> Example:
+        if denoiser == PAIR:
+            return self._objective.pair(*self.corpus.read_pair(document))
+        return text_example(self.corpus, self._objective, document, offset, length, denoiser, rate, key)
+
+
+def text_example(
+    corpus: Corpus,
+    objective: Objective,
+    document: int,
+    offset: int,
+    length: int,
+    denoiser: int,
+    rate: float,
+    key: int,
+) -> Example:
+    earlier = min(offset, 1)
+    ids = corpus.read(document, offset - earlier, earlier + length)
+    ends = offset + length == corpus.documents[document, LENGTH]
+    return objective.example(ids[earlier:], denoiser, rate, ends, ids[0] if earlier else None, key)
+
+
+class RowStream:
+    """Several corpora in turn, each with its share of the rows. Without weights they are one corpus."""
+
+    def __init__(
+        self, corpora: Sequence[Corpus], weights: Sequence[float], objective: Objective, seed: int
+    ) -> None:
+        corpora = corpora if weights else [Corpus.join(corpora)]
+        self._sources = [
+            Epochs(corpus, objective, key_of(seed, index)) for index, corpus in enumerate(corpora)
+        ]
+        self._counts = [max(1, round(_PERIOD * weight / sum(weights))) for weight in weights] or [1]
+        turns = [
+            ((j + 0.5) / count, source, j) for source, count in enumerate(self._counts) for j in range(count)
+        ]
+        self._turns = [(source, j) for _, source, j in sorted(turns)]
+
+    def rows_in(self, epochs: float) -> int:
+        return sum(source.rows_in(epochs) for source in self._sources)
+
+    def rows(self, start: int, end: int) -> list[Row]:
+        places = (divmod(index, len(self._turns)) for index in range(start, end))
+        turns = ((period, *self._turns[turn]) for period, turn in places)
+        return [self._sources[source].row(period * self._counts[source] + j) for period, source, j in turns]
+
+
+class Batch(NamedTuple):
+    """Examples as tensors, for one forward pass."""
+
+    tokens: Tokens
+    source: Tokens | None
+    scored: Tensor  # the places in `tokens` whose next token is a target
+    targets: Tensor
+
+    @staticmethod
+    def of(examples: Sequence[Example], device: torch.device, before: Sequence[Example] = ()) -> "Batch":
+        """`before` are the examples that come earlier in the same step, which dropout counts from."""
+        documents = [Document(len(each.ids), each.prefix) for each in examples]
+        tokens = Tokens.pack(
+            [each.ids for each in examples], documents, device, sum(len(each.ids) for each in before)
+        )
+        source = None
+        if sources := [each.source for each in examples if each.source is not None]:
+            first = sum(len(each.source) for each in before if each.source is not None)
+            source = Tokens.pack(sources, [Document(len(each), len(each)) for each in sources], device, first)
+        scored = np.concatenate(
+            [each.scored + run.query_start for each, run in zip(examples, tokens.runs, strict=True)]
+        )
+        targets = np.concatenate([each.targets for each in examples])
+        return Batch(
+            tokens, source, torch.from_numpy(scored).to(device), torch.from_numpy(targets).to(device)
+        )
+
+
+def token_count(example: Example) -> int:
+    return len(example.ids) + (0 if example.source is None else len(example.source))

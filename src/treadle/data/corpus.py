@@ -1,0 +1,93 @@
+"""Tokenised documents, left on the disk and read a stretch at a time."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ARRAY, START, LENGTH, PROMPT = range(4)  # the columns of a table of documents
+PLAIN = -1  # in the PROMPT column: all of it is text to learn
+_MOST_HELD_OUT = 2**19
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """Integers in a file. Unlike a memory map, it holds no descriptor and adds nothing to resident memory."""
+
+    path: Path
+    dtype: Any
+    offset: int = 0
+
+    def __len__(self) -> int:
+        return (self.path.stat().st_size - self.offset) // np.dtype(self.dtype).itemsize
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start = self.offset + int(span.start) * np.dtype(self.dtype).itemsize
+        return np.fromfile(self.path, self.dtype, int(span.stop - span.start), offset=start)
+
+
+Array = FileArray | np.ndarray
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A plain document is stored without its end token. A pair or a conversation is stored with it."""
+
+    arrays: Sequence[Array]
+    scored: Sequence[Array | None]  # beside each array with responses in it: 1 where a token is to be learnt
+    documents: np.ndarray
+    fingerprint: str
+    unknown: int = 0  # tokens that stand for text outside the vocabulary
+    skipped: int = 0  # records with nothing to learn
+
+    @property
+    def tokens(self) -> int:
+        return int(self.documents[:, LENGTH].sum())
+
+    @property
+    def is_pair(self) -> np.ndarray:
+        return self.documents[:, PROMPT] != PLAIN
+
+    def read(self, document: int, offset: int, count: int) -> np.ndarray:
+        array, start = self.documents[document, [ARRAY, START]]
+        return self.arrays[array][start + offset : start + offset + count].astype(np.int64)
+
+    def read_pair(self, document: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The prompt, all that follows it, and which of that is scored."""
+        array, start, length, prompt = self.documents[document]
+        ids, scored = self.read(document, 0, length), self.scored[array]
+        assert scored is not None
+        return ids[:prompt], ids[prompt:], scored[start + prompt : start + length].astype(bool)
+
+    def split(self) -> tuple["Corpus", "Corpus"]:
+        """Hold out a twentieth, the same for any seed: whole documents, then the end of a long one."""
+        wanted = min(self.tokens // 20, _MOST_HELD_OUT)
+        order = np.random.RandomState(0).permutation(len(self.documents))
+        held_tokens = np.cumsum(self.documents[order, LENGTH])
+        count = int(np.searchsorted(held_tokens, wanted, side="right"))
+        kept, held = self.documents[order[count:]], self.documents[order[:count]]
+        missing = wanted - int(held[:, LENGTH].sum())
+        if kept[0, PROMPT] == PLAIN and missing > wanted // 2:
+            kept[0, LENGTH] -= missing
+            tail = (kept[0, ARRAY], kept[0, START] + kept[0, LENGTH], missing, PLAIN)
+            held = np.vstack([held, tail])
+        return replace(self, documents=kept), replace(self, documents=held)
+
+    @staticmethod
+    def join(parts: Sequence["Corpus"]) -> "Corpus":
+        arrays: list[Array] = []
+        tables = []
+        for part in parts:
+            tables.append(part.documents + np.array([len(arrays), 0, 0, 0]))
+            arrays += part.arrays
+        return Corpus(
+            arrays,
+            [each for part in parts for each in part.scored],
+            np.concatenate(tables),
+            hashlib.sha256(" ".join(part.fingerprint for part in parts).encode()).hexdigest(),
+            sum(part.unknown for part in parts),
+            sum(part.skipped for part in parts),
+        )

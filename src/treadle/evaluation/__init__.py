@@ -1,0 +1,1 @@
+"""Measuring a model: on data, on benchmarks, and against itself."""

@@ -1,0 +1,138 @@
+"""A treadle model inside EleutherAI's lm-evaluation-harness. Importing this needs the `eval` extra."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lm_eval
+import numpy as np
+from lm_eval.api.model import TemplateLM
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from treadle.console import progress
+from treadle.data.objectives import Example
+from treadle.errors import TreadleError, reading, suggest
+from treadle.evaluation.perplexity import scoring_objective
+from treadle.evaluation.scores import score
+from treadle.language_model import LanguageModel
+
+_LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+
+
+class HarnessModel(TemplateLM):
+    """Only a request's context is ever in the two-way prefix or the encoder; its answer never is."""
+
+    def __init__(self, lm: LanguageModel) -> None:
+        super().__init__()
+        self._lm, self._device = lm, lm.model.device
+        self._across = lm.config.arch == "encoder-decoder"
+        self.backend = "seq2seq" if self._across else "causal"
+        self._objective = scoring_objective("prefix-lm", lm.config.arch, lm.tokenizer, lm.context)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._lm.tokenizer.roles.end
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self._across else self._lm.tokenizer.roles.start
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._lm.tokenizer.encode(string) if add_special_tokens is False else self._lm.encode(string)
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        results = []
+        with progress("Scoring", len(requests)) as show:
+            for scored in score(
+                self._lm.model, (self._example(context, answer) for _, context, answer in requests)
+            ):
+                results.append((-float(scored.losses.sum(dtype=np.float64)), bool(scored.greedy.all())))
+                show(len(results))
+        return results
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
+        room = (
+            self._lm.context
+            - (self._objective.controls.pair_tag is not None)
+            - len(self._lm.tokenizer.opening)
+        )
+        totals = []
+        for request in requests:
+            windows = get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, room, 1
+            )
+            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows])
+            totals.append(sum(logprob for logprob, _ in scores))
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
+        streams = [self._stream(*request.args) for request in requests]
+        for stream in streams:
+            stream.start()
+        texts = []
+        with progress("Generating", len(streams)) as show:
+            for stream in streams:
+                texts.append("".join(stream))
+                show(len(texts))
+        return texts
+
+    def _example(self, context: list[int], answer: list[int]) -> Example:
+        """The oldest of a long context goes, as in the harness's own backends. The objective adds the framing."""
+        opening, head = self._lm.tokenizer.opening, len(self._objective.pair_head)
+        if context[: len(opening)] == opening:
+            context = context[len(opening) :]
+        if self._across:
+            context, room = (
+                context[:-1] if context[-1:] == [self.eot_token_id] else context,
+                self._lm.context - head - 1,
+            )
+        else:
+            room = self._lm.context + 1 - head - len(answer)
+        if room < 0 or len(answer) > self._lm.context:
+            raise TreadleError(f"An answer has {len(answer)} tokens, more than the context. Raise --context.")
+        return self._objective.pair(
+            np.array(context[max(0, len(context) - room) :], np.int64), np.array(answer, np.int64)
+        )
+
+    def _stream(self, text: str, given: dict[str, Any]) -> Any:
+        options = dict(given)
+        until, sampled = options.pop("until", ()), options.pop("do_sample", None)
+        lengths = [options.pop(key) for key in _LENGTH_KEYS if key in options]
+        options["max_tokens"] = length = lengths[0] if lengths else 256
+        if sampled is False or "temperature" not in options:
+            options["temperature"] = float(bool(sampled))
+        ids = self._lm.encode(text)
+        room = self._lm.context if self._across else max(1, self._lm.context - length)
+        stops = [each for each in ([until] if isinstance(until, str) else until) if each]
+        return self._lm.stream(ids[-room:], **{"seed": 0, "stop": stops, "overflow": "drop", **options})
+
+
+def run_tasks(
+    lm: LanguageModel,
+    names: Sequence[str],
+    folder: str | None = None,
+    limit: int | None = None,
+    shots: int | None = None,
+) -> dict[str, dict[str, Any]]:
+    """Each task's metrics. With `folder`, the tasks are the YAML files there."""
+    if folder and not Path(folder).is_dir():
+        raise TreadleError(f"There is no folder {folder}.")
+    with contextlib.redirect_stdout(sys.stderr):
+        manager = TaskManager(include_path=folder, include_defaults=folder is None)
+        for name in names:
+            if name not in manager.all_tasks:
+                raise TreadleError(f"Unknown task '{name}'. {suggest(name, manager.all_tasks)[:300]}")
+        with reading("the tasks' data"):
+            results = lm_eval.simple_evaluate(
+                HarnessModel(lm),
+                tasks=list(names),
+                task_manager=manager,
+                limit=limit,
+                num_fewshot=shots,
+                bootstrap_iters=1000,
+                log_samples=False,
+            )
+    return results["results"]

@@ -1,0 +1,119 @@
+"""Everything that a training run can be told. None means "work it out"; the run records what it chose."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from treadle.errors import TreadleError, reading
+from treadle.settings.data import Reading
+from treadle.settings.fields import Settings, merge, setting
+from treadle.settings.model import Arch
+from treadle.settings.objectives import Denoiser, ObjectiveName
+
+OptimizerName = Literal["adamw", "muon", "adafactor"]
+BUDGETS = ("steps", "epochs", "minutes")
+
+
+@dataclass(frozen=True)
+class Schedule(Settings):
+    warmup: int | None = setting(None, "steps over which the rate rises", ge=0)
+    decay: float = setting(0.6, "share of the steps, at the end, over which it falls", ge=0, le=1)
+    final: float = setting(0.0, "share of the rate that it falls towards", ge=0, le=1)
+    weight_decay: float = setting(0.01, "of the blocks' matrices", ge=0)
+    clip: float = setting(1.0, "largest gradient norm; 0 for no limit", ge=0)
+
+
+@dataclass(frozen=True)
+class Plan(Settings):
+    """These change memory and speed, never the result."""
+
+    micro_batch: int | None = setting(None, "rows in one forward pass", ge=1)
+    recompute: float | None = setting(None, "share of the layers that is recomputed", ge=0, le=1)
+    loss_chunk: int | None = setting(None, "tokens whose logits exist at once", ge=1)
+
+
+@dataclass(frozen=True)
+class Report(Settings):
+    valid_every: int | None = setting(None, "steps between validations; 0 for none", ge=0)
+    valid_tokens: int | None = setting(None, "about how many held-out tokens are scored", ge=1)
+    valid_first: bool = setting(False, "also validate before the first step")
+    sample_prompt: str | None = setting(None, "what samples continue; by default some held-out text")
+    sample_tokens: int = setting(48, "length of a sample", ge=1)
+    save_minutes: float = setting(10.0, "time between checkpoints", gt=0)
+    keep: int = setting(2, "newest checkpoints that are kept, besides the best", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Reading):
+    model: str = setting("", "Hugging Face id or folder, a run's folder, or tiny, small, medium, large")
+    data: tuple[str, ...] = setting((), "file, folder or glob")
+    out: str = setting("", "the run's folder; the same command on it resumes")
+    weights: tuple[float, ...] = setting(
+        (), "share of the rows for each --data, in order; by default by size"
+    )
+    valid: tuple[str, ...] = setting((), "held-out data; by default split off from --data")
+    objective: ObjectiveName | None = setting(None, "by default what the model was trained on")
+    arch: Arch | None = setting(None, "by default the model's own")
+    fresh: bool = setting(False, "take the model's shape and tokenizer, with random weights")
+    tokenizer: str | None = setting(None, "model whose tokenizer a preset takes, instead of learning one")
+    context: int | None = setting(
+        None, "tokens in a row; past the model's own, it is extended", ge=8, le=2**20
+    )
+    target_context: int | None = setting(None, "tokens in a decoder's row, beside an encoder", ge=4, le=2**20)
+    batch: int | None = setting(None, "rows in an optimizer step", ge=1, le=2**20)
+    steps: int | None = setting(None, "how long to train, in steps", ge=1)
+    epochs: float | None = setting(None, "or in passes over the data; the default is one", gt=0)
+    minutes: float | None = setting(None, "or in minutes", gt=0)
+    lr: float | None = setting(None, "peak learning rate", ge=0)
+    optimizer: OptimizerName | None = setting(None, "by default muon from scratch, and adamw to fine-tune")
+    dropout: float | None = setting(None, "by default the checkpoint's, and 0 for a preset", ge=0, lt=1)
+    seed: int | None = setting(None, "by default one is drawn and recorded", ge=0, lt=2**63)
+    lora: int | None = setting(None, "train only adapters of this rank", ge=1, le=4096)
+    save_every: int | None = setting(None, "steps between checkpoints, besides the timer", ge=1)
+    sample_every: int | None = setting(None, "steps between samples; 0 for none", ge=0)
+    memory: str | None = setting(None, "most memory to use, such as 3GiB; by default what is free")
+    device: str | None = setting(None, "cpu, cuda, mps...; by default an accelerator if there is one")
+    precision: Literal["fp32", "bf16"] | None = setting(None, "of the arithmetic; weights are always fp32")
+    dry_run: bool = setting(False, "print the plan and some examples, and train nothing")
+    shape: dict[str, Any] | None = setting(None, "changes to the model's shape")
+    denoisers: tuple[Denoiser, ...] = setting((), "a mixture in place of the objective's own")
+    schedule: Schedule = setting(Schedule(), "learning rate and regularisation")
+    plan: Plan = setting(Plan(), "how a step is fitted into memory")
+    report: Report = setting(Report(), "validation, samples and checkpoints")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("model", "data", *(() if self.dry_run else ("out",))):
+            if not getattr(self, name):
+                raise TreadleError(f"Training needs --{name}.")
+        if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
+            raise TreadleError("Give only one of --steps, --epochs and --minutes.")
+        if self.weights and (len(self.weights) != len(self.data) or min(self.weights) <= 0):
+            raise TreadleError(
+                f"Give one positive number with --weights for each of the {len(self.data)} --data."
+            )
+        if self.memory is not None:
+            parse_size(self.memory)
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
+    if not found:
+        raise TreadleError(
+            f"Bad value '{text}' for 'memory'. Write a size with its unit, such as 3GiB or 800MB."
+        )
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper())))
+
+
+def read_recipe(path: str | Path) -> dict[str, Any]:
+    with reading(f"the recipe {path}"):
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+
+
+def over_recipe(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags win over the recipe. A budget of any kind replaces the recipe's."""
+    replaced = BUDGETS if any(name in given for name in BUDGETS) else ()
+    return merge({key: value for key, value in recipe.items() if key not in replaced}, given)

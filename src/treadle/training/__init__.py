@@ -1,0 +1,1 @@
+"""Pretraining and fine-tuning, which are one loop. Start at `run.py`."""

@@ -1,0 +1,172 @@
+"""A run's folder: its record, its checkpoints and its metrics. See docs/formats.md."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from treadle.checkpoints.locate import RUN_FILE, saved_steps
+from treadle.checkpoints.native import write_model
+from treadle.checkpoints.tensor_files import TensorFiles
+from treadle.errors import TreadleError, read_json, reading
+from treadle.settings.fields import parse
+from treadle.settings.training import Plan, TrainSettings
+from treadle.storage import FORMAT, PARTIAL, atomically, check_format, new_folder, remove, write_json
+from treadle.text import Tokenizer
+from treadle.training.step import Trainer
+
+_LOCK = ".lock"
+
+
+@dataclass
+class Record:
+    """What was settled when the run began, and what it has learnt since about its own course."""
+
+    settings: TrainSettings
+    fingerprints: dict[str, str]  # of the tokens, so that the files may move
+    untrained: dict[str, int]
+    plan: Plan
+    rows: int | None  # how many it has in all; under --minutes, unknown at first
+    skipped: list[int] = field(default_factory=list)  # steps to pass over when they are replayed
+
+
+@dataclass
+class Progress:
+    """Where a checkpoint stands."""
+
+    step: int = 0
+    row: int = 0  # the next one
+    updates: int = 0
+    valid_loss: float | None = None  # if it was measured at this step
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).expanduser()
+        self._metrics = self.path / "metrics.jsonl"
+
+    def record(self) -> Record | None:
+        """None if no run is here yet. Refuses a folder that holds anything else."""
+        if (self.path / RUN_FILE).exists():
+            content = check_format(read_json(self.path / RUN_FILE), self.path)
+            return parse(Record, {key: value for key, value in content.items() if key != "format"})
+        names = os.listdir(self.path) if self.path.is_dir() else ["a file"] * self.path.exists()
+        if any(name != _LOCK and not name.startswith(PARTIAL) for name in names):
+            raise TreadleError(
+                f"{self.path} holds something that is not a treadle run. Choose another --out."
+            )
+        return None
+
+    def write_record(self, record: Record) -> None:
+        write_json(self.path / RUN_FILE, {"format": FORMAT, **dataclasses.asdict(record)})
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keep other runs out, and sweep up what a killed one left half written."""
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise TreadleError(
+                f"Another run is using {self.path}. Stop it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise TreadleError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from None
+        try:
+            for each in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
+                remove(each)
+            yield
+        finally:
+            lock.release()
+
+    def save(
+        self, trainer: Trainer, tokenizer: Tokenizer, family: str | None, progress: Progress, keep: int
+    ) -> None:
+        if self._metrics.exists():  # no checkpoint may be ahead of the metrics
+            with self._metrics.open("ab") as file:
+                os.fsync(file.fileno())
+        path = self.path / "checkpoints" / f"step-{progress.step:06}"
+        with new_folder(path) as folder:
+            try:
+                write_model(folder, trainer.model, tokenizer, family)
+                state = {
+                    f"{name}/{part}": value
+                    for name, parts in trainer.optimizer.state.items()
+                    for part, value in parts.items()
+                }
+                save_file(state, folder / "optimizer.safetensors")
+            except SafetensorError as error:
+                raise OSError(str(error)) from None
+            (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(progress)), encoding="utf-8")
+        self.tidy(keep)
+
+    def tidy(self, keep: int) -> None:
+        """Point `best` at the lowest validation loss, and delete all others but the newest few."""
+        saved, losses = saved_steps(self.path), self._valid_losses()
+        best = min(losses, key=losses.__getitem__, default=None)
+        if best and (self.path / "best").resolve() != best.resolve():
+            if not (self.path / "best").is_symlink():
+                remove(self.path / "best")  # a copy of the run may have a real folder here
+            with atomically(self.path / "best") as link:
+                link.symlink_to(best.relative_to(self.path), target_is_directory=True)
+        for path in saved[:-keep]:
+            if path != best:
+                remove(path.rename(path.with_name(PARTIAL + path.name)))
+
+    def best_loss(self) -> float:
+        return min(self._valid_losses().values(), default=math.inf)
+
+    def _valid_losses(self) -> dict[Path, float]:
+        return {path: loss for path in saved_steps(self.path) if (loss := _valid_loss(path)) is not None}
+
+    def rewind_metrics(self, step: int) -> None:
+        """Forget the steps after a checkpoint, which are about to be run again."""
+        if self._metrics.exists():
+            with self._metrics.open("r+b") as file:
+                for _ in range(step):
+                    file.readline()
+                file.truncate(file.tell())
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        try:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(_finite(metrics)) + "\n")
+        except OSError as error:
+            raise TreadleError(f"Cannot write {self._metrics}: {error.strerror}.") from None
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        with reading(self._metrics), self._metrics.open(encoding="utf-8") as file:
+            yield from map(json.loads, file)
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    return parse(Progress, read_json(checkpoint / "progress.json"))
+
+
+def optimizer_state(checkpoint: Path) -> TensorFiles:
+    return TensorFiles([checkpoint / "optimizer.safetensors"])
+
+
+def _valid_loss(checkpoint: Path) -> float | None:
+    with contextlib.suppress(TreadleError):  # a damaged checkpoint is not the best
+        return read_progress(checkpoint).valid_loss
+    return None
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so it becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

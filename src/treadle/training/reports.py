@@ -1,0 +1,148 @@
+"""What a run shows: its plan, a few examples, samples, and a plot."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from treadle.checkpoints.export import obstacles
+from treadle.console import printable
+from treadle.data.corpus import LENGTH, PROMPT
+from treadle.data.lengths import pair_lengths
+from treadle.data.objectives import PAIR, Example
+from treadle.language_model import LanguageModel
+from treadle.model import Transformer
+from treadle.storage import atomically
+from treadle.training.folder import RunFolder
+from treadle.training.memory import MemoryPlan, gibibytes
+from treadle.training.setup import Setup
+
+_COLOURS = ("red", "green", "blue", "magenta", "cyan", "yellow")
+_SHOWN_TOKENS = 120
+
+
+def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -> list[str]:
+    settings, corpus, plan = setup.settings, setup.corpus, memory.plan
+    parameters = sum(each.numel() for each in Transformer(setup.config).parameters())
+    lora = f", LoRA of rank {settings.lora}" if settings.lora else ""
+    limits = setup.objective.limits
+    row = f"{limits.context}" + (f" + {limits.target_context}" if limits.target_context else "")
+    length = f"{steps:,} steps" if steps else f"{settings.minutes:g} minutes"
+    exports = obstacles(setup.config, setup.origin.family, setup.tokenizer)
+    formats = " and ".join(name for name, obstacle in exports.items() if not obstacle)
+    return [
+        f"Model    {settings.model}: {settings.arch}, {parameters / 1e6:,.1f}M parameters{lora}, on {device}",
+        f"Data     {corpus.tokens:,} tokens in {len(corpus.documents):,} documents{_data_warnings(setup)}",
+        f"Training {'pairs' if corpus.is_pair.all() else settings.objective}, {length} of {settings.batch} x {row} tokens, "
+        f"{settings.optimizer} at {settings.lr:.3g}, seed {settings.seed}",
+        f"Memory   {gibibytes(memory.peak)} at most: {plan.micro_batch} rows at a time, "
+        f"{plan.recompute:.0%} of layers recomputed",
+        f"Export   {formats or 'to no other format: ' + str(exports['hf'])}",
+    ]
+
+
+def _data_warnings(setup: Setup) -> str:
+    corpus, objective = setup.corpus, setup.objective
+    pairs = corpus.documents[corpus.is_pair]
+    lengths = np.stack([pairs[:, PROMPT], pairs[:, LENGTH] - pairs[:, PROMPT]], axis=1)
+    kept = np.array(
+        [pair_lengths(*each, len(objective.pair_head), objective.limits) for each in lengths.tolist()]
+    )
+    prompts, responses = (kept.reshape(-1, 2) < lengths).sum(0)
+    warnings = {
+        f"{prompts:,} pairs lose prompt text": prompts,
+        f"{responses:,} pairs lose the end of their response": responses,
+        f"{corpus.skipped:,} empty records left out": corpus.skipped,
+        f"{corpus.unknown / corpus.tokens:.2%} unknown tokens": corpus.unknown,
+        "too little to hold any out": not setup.valid,
+    }
+    return "".join(f"; {text}" for text, count in warnings.items() if count)
+
+
+def print_dry_run(setup: Setup, memory: MemoryPlan, lines: list[str]) -> None:
+    out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    out.print("\n".join(lines), end="\n\n")
+    for name, size in {**memory.parts, "peak": memory.peak}.items():
+        out.print(f"{name:>26} {gibibytes(size):>11}")
+    examples = {example.denoiser: example for row in setup.rows.rows(0, 16)[::-1] for example in row}
+    for denoiser, example in sorted(examples.items()):
+        out.print(f"\n{'pair' if denoiser == PAIR else setup.objective.names[denoiser]}", style="bold")
+        out.print(Text.assemble("  input:  ", _coloured(setup, _input_of(example), targets=False)))
+        out.print(Text.assemble("  target: ", _coloured(setup, example.targets, targets=True)))
+
+
+def _input_of(example: Example) -> np.ndarray:
+    return example.ids[: example.scored[0] + 1] if example.source is None else example.source
+
+
+def _coloured(setup: Setup, ids: np.ndarray, targets: bool) -> Text:
+    """A sentinel has its colour on both sides, and so has its span."""
+    tokenizer, shown, style = setup.tokenizer, ids[:_SHOWN_TOKENS], ""
+    colours = {token: _COLOURS[index % len(_COLOURS)] for index, token in enumerate(tokenizer.sentinels)}
+    controls = np.flatnonzero(np.isin(shown, list(tokenizer.controls)))
+    text = Text()
+    for run in np.split(shown, np.unique([*controls, *(controls + 1)]).astype(int)):
+        if len(run) and run[0] in tokenizer.controls:
+            style = colours.get(run[0], "")
+            text.append(tokenizer.spelling(run[0]), f"bold {style}")
+        else:
+            text.append(printable(tokenizer.decode(run)).replace("\n", "⏎"), style if targets else "")
+    return text.append(f" … ({len(ids)} tokens)" if len(ids) > len(shown) else "", "dim")
+
+
+def write_sample(setup: Setup, model: Transformer, run: Path, step: int) -> str:
+    """From the live weights: a gap filled after span corruption, and else a continuation or an answer."""
+    report, tokenizer = setup.settings.report, setup.tokenizer
+    lm = LanguageModel(model, tokenizer, setup.settings.context, speculate=False)
+    example = (setup.valid or setup.rows.rows(0, 1)[0])[0]
+    options: dict[str, Any] = {
+        "max_tokens": report.sample_tokens,
+        "temperature": 0.8,
+        "top_p": 0.95,
+        "seed": 0,
+        "overflow": "drop",
+    }
+    text = report.sample_prompt
+    if text is None and example.denoiser != PAIR:
+        ids = example.ids if not setup.objective.denoisers else _input_of(example)
+        text = tokenizer.decode(ids[: min(16, lm.context // 2)])
+    if text is None:
+        prompt = _input_of(example).tolist()
+        sample = f"{lm.decode(prompt)}\n→ {lm.generate(prompt, **options).text}"
+    elif "<gap>" in text or (setup.settings.objective == "span" and not setup.corpus.is_pair.all()):
+        sample = lm.infill(text if "<gap>" in text else f"{text} <gap>", **options).text
+    else:
+        sample = text + lm.generate(text, **options).text
+    with atomically(run / "samples" / f"step-{step:06}.txt") as path:
+        path.write_text(sample + "\n", encoding="utf-8")
+    return sample
+
+
+def write_plot(folder: RunFolder) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    table = np.array(
+        [[each["step"], each["loss"], each.get("valid_loss")] for each in folder.metrics()], float
+    )
+    steps, losses, valid = table.T
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(
+        steps, losses, color="tab:blue", alpha=0.3 if len(steps) >= 100 else 1, linewidth=1, label="training"
+    )
+    if (size := len(steps) // 50) >= 2:
+        axes.plot(
+            *(each[: len(each) // size * size].reshape(-1, size).mean(1) for each in (steps, losses)),
+            color="tab:blue",
+        )
+    if (measured := ~np.isnan(valid)).any():
+        axes.plot(steps[measured], valid[measured], "o-", color="tab:orange", markersize=4, label="held out")
+    axes.set(xlabel="step", ylabel="loss (nats per target token)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.2)
+    axes.legend()
+    with atomically(folder.path / "loss.png") as path:
+        figure.savefig(path, format="png", dpi=120)

@@ -1,0 +1,82 @@
+"""Whether a command continues the run in its folder, and from which checkpoint."""
+
+import dataclasses
+from dataclasses import replace
+from pathlib import Path
+
+from treadle.checkpoints import Checkpoint, open_checkpoint
+from treadle.checkpoints.locate import saved_steps
+from treadle.console import note
+from treadle.errors import TreadleError
+from treadle.settings.fields import differences
+from treadle.settings.training import BUDGETS, TrainSettings
+from treadle.training.folder import Record, optimizer_state, read_progress
+
+# These may change, since no step's result depends on them. The data is compared by content.
+_FREE = {
+    "out",
+    "data",
+    "valid",
+    "encoding",
+    "save_every",
+    "sample_every",
+    "memory",
+    "device",
+    "precision",
+    "dry_run",
+    "plan",
+    "report",
+    *BUDGETS,
+}
+_WORKED_OUT = ("objective", "arch", "context", "batch", "lr", "optimizer", "seed")
+
+
+def continued(settings: TrainSettings, record: Record) -> TrainSettings:
+    """The settings, with what the run worked out for itself filled in. Any real change is refused."""
+    old = record.settings
+    inherited = {name: getattr(old, name) for name in _WORKED_OUT if getattr(settings, name) is None}
+    if all(getattr(settings, name) is None for name in BUDGETS):
+        inherited |= {name: getattr(old, name) for name in BUDGETS}
+    if settings.schedule.warmup is None:
+        inherited["schedule"] = replace(settings.schedule, warmup=old.schedule.warmup)
+    settings = replace(settings, **inherited)
+    changed = differences(dataclasses.asdict(old), dataclasses.asdict(settings))
+    if listed := [
+        f"{name} was {a!r}, now {b!r}" for name, (a, b) in changed.items() if name.split(".")[0] not in _FREE
+    ]:
+        raise TreadleError(
+            f"{settings.out} holds a run with other settings: {'; '.join(listed)}. Restore them, or choose another --out."
+        )
+    return settings
+
+
+def require_same_data(fingerprints: dict[str, str], settings: TrainSettings, record: Record) -> None:
+    for name in differences(record.fingerprints, fingerprints):
+        was = ", ".join(getattr(record.settings, name)) or "not given"
+        raise TreadleError(
+            f"{settings.out} holds a run on other data: --{name} was {was}, and its content differs now. "
+            "Restore it, or choose another --out."
+        )
+
+
+def newest_whole(run: Path, tidy: bool) -> Checkpoint | None:
+    """The newest checkpoint that opens. With `tidy`, damaged newer ones are set aside."""
+    damaged: dict[Path, TreadleError] = {}
+    for path in reversed(saved_steps(run)):
+        try:
+            checkpoint = open_checkpoint(path)
+            checkpoint.needs_tokenizer()
+            read_progress(path)
+            optimizer_state(path)
+        except TreadleError as error:
+            damaged[path] = error
+            continue
+        for each, cause in damaged.items() if tidy else ():
+            aside = next(
+                name for i in range(1000) if not (name := each.with_name(f"damaged-{i}-{each.name}")).exists()
+            )
+            note(f"{cause} It is now {each.rename(aside).name}, and the run goes on from {path.name}.")
+        return checkpoint
+    if damaged:
+        raise TreadleError(f"No checkpoint of {run} is whole. {next(iter(damaged.values()))}")
+    return None

@@ -1,0 +1,36 @@
+"""How long a run lasts, how large its steps are, and its learning rate at each."""
+
+import math
+
+from treadle.settings.model import ModelConfig
+from treadle.settings.training import OptimizerName, Schedule
+
+TIMED_WARMUP = 10  # steps; under --minutes the total is not known until they have been timed
+
+
+def rate_factor(step: int, steps: int | None, schedule: Schedule) -> float:
+    """A linear rise, a plateau, and a linear fall. Steps count from 1."""
+    rising = min(1.0, step / schedule.warmup) if schedule.warmup else 1.0
+    falling = min(1.0, (steps + 1 - step) / (schedule.decay * steps)) if steps and schedule.decay else 1.0
+    return rising * (schedule.final + (1 - schedule.final) * falling)
+
+
+def default_warmup(steps: int | None) -> int:
+    return TIMED_WARMUP if steps is None else min(math.ceil(steps / 20), 500)
+
+
+def default_batch(context: int, parameters: int, fresh: bool, corpus_tokens: int) -> int:
+    """Larger models want larger steps, but a small corpus should still give an epoch fifty of them."""
+    wanted = 4096 * max(1.0, parameters / 5e6) ** 0.75 if fresh else 4096
+    return max(1, round(min(wanted, corpus_tokens / 50) / context))
+
+
+def default_lr(config: ModelConfig, optimizer: OptimizerName, fresh: bool, lora: bool) -> float:
+    if fresh:
+        return (6e-3 if optimizer == "muon" else 3e-3) * (256 / config.width) ** (
+            0.5 if optimizer == "muon" else 1
+        )
+    rate = 1.5e-4 * min(1.0, 768 / config.width)
+    if not config.scale_attention and config.positions == "t5":  # T5's weights are far larger than others'
+        rate *= 3
+    return min(1e-3, 6 * rate) if lora else rate

@@ -1,0 +1,254 @@
+"""From settings to all that a run needs except its weights. Every mistake is caught here, before long work."""
+
+import dataclasses
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from treadle.checkpoints import Checkpoint, open_checkpoint
+from treadle.checkpoints.checkpoint import read_config
+from treadle.checkpoints.locate import locate, named_tokenizer
+from treadle.checkpoints.resize import BY_TOKEN, with_context
+from treadle.data.batches import Epochs, RowStream
+from treadle.data.corpus import Corpus
+from treadle.data.objectives import Controls, Example, Objective
+from treadle.data.sources import Source, tokenizer_for
+from treadle.errors import TreadleError
+from treadle.model import Transformer
+from treadle.settings.fields import merge, parse
+from treadle.settings.model import Arch, Dropout, ModelConfig
+from treadle.settings.objectives import MIXTURES, ObjectiveName
+from treadle.settings.presets import PRESETS
+from treadle.settings.training import TrainSettings
+from treadle.text import Tokenizer
+from treadle.text.files import PAD
+from treadle.training import schedule
+
+_DEFAULT_CONTEXT = 1024  # for a checkpoint whose own is longer
+_DEFAULT_OBJECTIVES: dict[Arch, ObjectiveName] = {
+    "causal": "lm",
+    "prefix": "prefix-lm",
+    "encoder-decoder": "span",
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What training starts from."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    family: str | None
+    checkpoint: Checkpoint | None  # None for random weights
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: TrainSettings  # with the defaults filled in, but for those that depend on memory
+    origin: Origin
+    config: ModelConfig
+    tokenizer: Tokenizer
+    objective: Objective
+    corpus: Corpus  # all that is trained on
+    rows: RowStream
+    valid: list[Example]
+    fingerprints: dict[str, str]
+    untrained: dict[str, int]  # tables that this run made or grew, each with its first new row
+
+
+def is_fresh(settings: TrainSettings) -> bool:
+    return settings.fresh or settings.model in PRESETS
+
+
+def set_up(
+    settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None
+) -> Setup:
+    """`saved` is the run's own newest checkpoint, which stands in for the model that it began from."""
+    held_out = [Source.open(each, settings.reading) for each in valid]
+    sources = [Source.open(each, settings.reading).without(held_out) for each in data]
+    origin = (
+        Origin(saved.config, saved.needs_tokenizer(), saved.family, saved)
+        if saved
+        else _origin(settings, sources)
+    )
+    arch = settings.arch or origin.config.arch
+    settings = replace(settings, arch=arch, objective=_objective_name(settings, arch, origin))
+    own = origin.config.context
+    context = settings.context or (own if settings.model in PRESETS else min(own, _DEFAULT_CONTEXT))
+
+    corpora = [source.corpus(origin.tokenizer) for source in sources]
+    fingerprints = {"data": Corpus.join(corpora).fingerprint}
+    if held_out:
+        held = Corpus.join([source.corpus(origin.tokenizer) for source in held_out])
+        fingerprints["valid"] = held.fingerprint
+    else:
+        corpora, tails = map(list, zip(*(corpus.split() for corpus in corpora), strict=True))
+        held = Corpus.join(tails)
+    corpus = Corpus.join(corpora)
+
+    tokenizer, objective = _objective(settings, origin.tokenizer, context, corpus)
+    config = with_context(origin.config, max(context, objective.limits.target_context))
+    config = replace(config, arch=arch, vocabulary=max(config.vocabulary, len(tokenizer)))
+    if (rate := settings.dropout) is not None:
+        config = replace(config, dropout=Dropout(rate, rate, rate, rate if arch == "encoder-decoder" else 0))
+
+    seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
+    rows = RowStream(corpora, settings.weights, objective, seed)
+    parameters = sum(each.numel() for each in Transformer(config).parameters())
+    batch = settings.batch or schedule.default_batch(context, parameters, is_fresh(settings), corpus.tokens)
+    settings = replace(settings, context=context, seed=seed, batch=batch)
+    rows.rows(0, 1)  # which finds out now if nothing fits in a row
+    valid_examples = _valid_examples(held, objective, settings.report.valid_tokens or 2**14)
+    untrained = _untrained(origin, config, tokenizer)
+    return Setup(
+        settings, origin, config, tokenizer, objective, corpus, rows, valid_examples, fingerprints, untrained
+    )
+
+
+def row_budget(setup: Setup) -> int | None:
+    """How many rows the run has, unless it lasts for a time."""
+    settings = setup.settings
+    if settings.minutes:
+        return None
+    assert settings.batch
+    return settings.steps * settings.batch if settings.steps else setup.rows.rows_in(settings.epochs or 1)
+
+
+def _origin(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
+    if settings.lora and is_fresh(settings):
+        raise TreadleError("--lora adapts trained weights, so it cannot go with a preset or --fresh.")
+    if settings.tokenizer and not is_fresh(settings):
+        raise TreadleError(
+            "A trained model keeps its own tokenizer. --tokenizer goes with a preset or --fresh."
+        )
+    if settings.model in PRESETS:
+        return _preset(settings, sources)
+    checkpoint = None if settings.fresh else open_checkpoint(settings.model)
+    own, family = (
+        (checkpoint.config, checkpoint.family)
+        if checkpoint
+        else read_config(locate(settings.model, weights=False))
+    )
+    if settings.arch and settings.arch != own.arch and "encoder-decoder" in (settings.arch, own.arch):
+        raise TreadleError(
+            f"{settings.model} is {own.arch}, and cannot become {settings.arch}. Start from a preset."
+        )
+    config = parse(ModelConfig, merge(dataclasses.asdict(own), settings.shape or {}), "shape")
+    if checkpoint is None:
+        tokenizer = named_tokenizer(settings.tokenizer or settings.model)
+        vocabulary = len(tokenizer) if settings.tokenizer else config.vocabulary
+        return Origin(replace(config, vocabulary=vocabulary), tokenizer, family, None)
+    if _shapes(config) != _shapes(own):
+        raise TreadleError(
+            f"These changes to 'shape' do not fit the weights of {settings.model}. Add --fresh."
+        )
+    checkpoint.require_embeddings_for(checkpoint.needs_tokenizer(), config)
+    return Origin(config, checkpoint.needs_tokenizer(), family, checkpoint)
+
+
+def _preset(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
+    preset, arch, changes = PRESETS[settings.model], settings.arch or "causal", settings.shape or {}
+    if misplaced := {"arch", "context"} & changes.keys():
+        raise TreadleError(f"Set '{min(misplaced)}' at the top level, not under 'shape'.")
+    shape = {
+        **preset.shape(arch),
+        "arch": arch,
+        "vocabulary": preset.vocabulary,
+        "two_way_buckets": arch == "prefix",
+    }
+    shape = merge({**shape, "context": settings.context or preset.context}, changes)
+    if (
+        "width" in changes or "heads" in changes
+    ):  # the sizes that follow from these do so, unless they are given too
+        alone = parse(
+            ModelConfig,
+            {key: shape[key] for key in ("width", "heads", "head_width")}
+            | {"kv_heads": 1, "positions": "none"},
+            "shape",
+        )
+        heads = alone.heads if "heads" in changes else max(1, alone.width // alone.head_width)
+        hidden = math.ceil(preset.hidden * alone.width / preset.width / 16) * 16
+        shape = {
+            **shape,
+            "heads": heads,
+            "kv_heads": heads,
+            "head_width": alone.width // heads,
+            "hidden": hidden,
+            **changes,
+        }
+    config = parse(ModelConfig, shape, "shape")
+    tokenizer = (
+        named_tokenizer(settings.tokenizer)
+        if settings.tokenizer
+        else tokenizer_for(sources, config.vocabulary)
+    )
+    if arch == "encoder-decoder" and (pad := tokenizer.backend.token_to_id(PAD)) is not None:
+        tokenizer = Tokenizer(
+            tokenizer.backend, replace(tokenizer.roles, start=pad)
+        )  # as T5's decoder begins
+    return Origin(replace(config, vocabulary=len(tokenizer)), tokenizer, None, None)
+
+
+def _untrained(origin: Origin, config: ModelConfig, tokenizer: Tokenizer) -> dict[str, int]:
+    names, known = _shapes(config), len(origin.tokenizer)
+    stretched = {
+        name: 0 for name in names if ".positions.table." in name and config.context > origin.config.context
+    }
+    return stretched | {name: known for name in BY_TOKEN if name in names and len(tokenizer) > known}
+
+
+def _shapes(config: ModelConfig) -> dict[str, Any]:
+    return {name: each.shape for name, each in Transformer(config).named_parameters()}
+
+
+def _objective_name(settings: TrainSettings, arch: Arch, origin: Origin) -> ObjectiveName:
+    learnt: Any = origin.tokenizer.roles.objective if origin.checkpoint else None
+    usual = (
+        learnt if learnt in MIXTURES and (learnt != "lm" or arch == "causal") else _DEFAULT_OBJECTIVES[arch]
+    )
+    name = settings.objective or ("ul2" if settings.denoisers else usual)
+    if name == "lm" and arch != "causal":
+        raise TreadleError(
+            f"--objective lm needs --arch causal. For {arch}, use prefix-lm, span, ul2 or ul2r."
+        )
+    if name == "lm" and settings.denoisers:
+        raise TreadleError("--objective lm takes no 'denoisers'. Use --objective ul2.")
+    return name
+
+
+def _objective(
+    settings: TrainSettings, tokenizer: Tokenizer, context: int, corpus: Corpus
+) -> tuple[Tokenizer, Objective]:
+    """The objective, and the tokenizer with the control tokens that it needs."""
+    assert settings.objective and settings.arch
+    arch, target_context = settings.arch, settings.target_context
+    if arch == "encoder-decoder" and corpus.is_pair.any():
+        target_context = target_context or context
+
+    def objective(denoisers: Any, tokenizer: Tokenizer) -> Objective:
+        return Objective(denoisers, arch, Controls.of(tokenizer, denoisers), context, target_context)
+
+    if corpus.is_pair.all():  # pairs are the same under any objective, and teach nothing about its tokens
+        return tokenizer, objective(MIXTURES["prefix-lm"], tokenizer)
+    denoisers = settings.denoisers or MIXTURES[settings.objective]
+    tokenizer = tokenizer.with_controls(
+        0, [(each.kind, each.spelled_tag) for each in denoisers if each.spelled_tag]
+    )
+    wanted = objective(denoisers, tokenizer).sentinels_wanted()
+    # A hundred at least, as T5 has, so that a text may have many gaps.
+    tokenizer = tokenizer.with_controls(max(wanted, 100) if wanted else 0, None)
+    tokenizer.roles = replace(tokenizer.roles, objective=settings.objective)
+    return tokenizer, objective(denoisers, tokenizer)
+
+
+def _valid_examples(held: Corpus, objective: Objective, tokens: int) -> list[Example]:
+    """The same rows under the same noise, for every step and every seed."""
+    if not held.tokens:
+        return []
+    rows = Epochs(held, objective, seed=0)
+    count = min(rows.rows_in(1), int(np.ceil(tokens / objective.limits.context)))
+    return [example for index in range(count) for example in rows.row(index)]
