@@ -1,6 +1,5 @@
 """A request seen as text: in pieces while it runs, and whole at the end."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -24,15 +23,15 @@ class Stream:
     """An iterator over pieces of text. Once it has ended, `completion` holds the whole result."""
 
     def __init__(self, engine: Engine, request: Request, text: TextStream | None) -> None:
-        self.request, self._engine, self._text = request, engine, text
-        self._pieces: list[str] = []
-        self._shown, self._started = 0, False
+        self.request, self.text, self._engine = request, text, engine
+        self.pieces: list[str] = []  # what each token let through, and at the end what was held back
+        self._shown, self._started, self._flushed = 0, False, False
         if text:
-            pieces = self._pieces
+            pieces = self.pieces  # and not `self`, so that an abandoned stream is freed at once
 
             def on_token(token: int) -> bool:
                 pieces.append(text.push(token))
-                return text.stopped
+                return text.stopped is not None
 
             request.on_token = on_token
 
@@ -42,13 +41,10 @@ class Stream:
     def __next__(self) -> str:
         self.start()
         while True:
-            ended = self.request.finish_reason is not None
-            if ended and self._text:
-                self._pieces.append(self._text.finish())
-                self._text = None
-            while self._shown < len(self._pieces):
+            ended = self.has_ended()
+            while self._shown < len(self.pieces):
                 self._shown += 1
-                if piece := self._pieces[self._shown - 1]:
+                if piece := self.pieces[self._shown - 1]:
                     return piece
             if ended:
                 raise self.request.error or StopIteration
@@ -59,6 +55,15 @@ class Stream:
         if not self._started:
             self._started = True
             self._engine.submit(self.request)
+
+    def has_ended(self) -> bool:
+        """Once this is true, `pieces` is complete."""
+        if self.request.finish_reason is None:
+            return False
+        if self.text and not self._flushed:
+            self._flushed = True
+            self.pieces.append(self.text.finish())
+        return True
 
     def close(self) -> None:
         """Stop generating, and free the request's place."""
@@ -71,9 +76,7 @@ class Stream:
         request = self.request
         logprobs = None if request.options.logprobs is None else request.logprobs
         reason = request.finish_reason or "length"
-        return Completion(
-            "".join(self._pieces), request.tokens, reason, request.seed, request.dropped, logprobs
-        )
+        return Completion("".join(self.pieces), request.tokens, reason, request.seed, request.dropped, logprobs)
 
 
 def finish(streams: list[Stream]) -> None:
@@ -82,7 +85,8 @@ def finish(streams: list[Stream]) -> None:
         for stream in streams:
             stream.start()
         for stream in streams:
-            deque(stream, maxlen=0)
+            for _ in stream:
+                pass
     finally:
         for stream in streams:
             stream.close()

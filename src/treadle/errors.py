@@ -15,7 +15,7 @@ class TreadleError(ValueError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists them all."""
     known = list(known)
-    nearest = difflib.get_close_matches(word, known, n=1)
+    nearest = [each for each in known if each.endswith(f".{word}")] or difflib.get_close_matches(word, known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
@@ -28,9 +28,7 @@ def reading(what: object) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error).strip()
-        raise TreadleError(
-            f"Cannot read {what}: {(cause or repr(error)).splitlines()[0].rstrip('.')}."
-        ) from None
+        raise TreadleError(f"Cannot read {what}: {(cause or repr(error)).splitlines()[0].rstrip('.')}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from treadle.text.stream import TextStream
 
 Prompt = str | Sequence[int]
 GAP = "<gap>"
+_FILL_DEFAULTS = {"max_tokens": 32, "min_tokens": 1}
 _DENOISING = ("span", "ul2", "ul2r")
 
 
@@ -54,23 +55,17 @@ class LanguageModel:
     """Threads may share one: their requests are batched together."""
 
     def __init__(
-        self,
-        model: Transformer,
-        tokenizer: Tokenizer | None,
-        context: int | None = None,
-        speculate: bool | None = None,
+        self, model: Transformer, tokenizer: Tokenizer | None, context: int | None = None, speculate: bool | None = None
     ) -> None:
         self.model, self.config = model, model.config
         self.context = context or model.config.context
         self._tokenizer = tokenizer
-        self._engine = Engine(model, speculate)
+        self.engine = Engine(model, speculate)
 
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise TreadleError(
-                "This model has no tokenizer.json or spiece.model, so it takes only token ids."
-            )
+            raise TreadleError("This model has no tokenizer.json or spiece.model, so it takes only token ids.")
         return self._tokenizer
 
     def encode(self, text: str) -> list[int]:
@@ -91,25 +86,16 @@ class LanguageModel:
     def logits(self, ids: Sequence[int], decoder_ids: Sequence[int] | None = None, prefix: int = 0) -> Tensor:
         """[tokens, vocabulary], for `ids` or, in an encoder-decoder, for `decoder_ids`."""
         if (decoder_ids is None) == (self.config.arch == "encoder-decoder"):
-            raise TreadleError(
-                "An encoder-decoder takes both ids and decoder_ids; other models take only ids."
-            )
-        given = {
-            "ids": _as_list(ids),
-            **({} if decoder_ids is None else {"decoder_ids": _as_list(decoder_ids)}),
-        }
+            raise TreadleError("An encoder-decoder takes both ids and decoder_ids; other models take only ids.")
+        given = {"ids": _as_list(ids), **({} if decoder_ids is None else {"decoder_ids": _as_list(decoder_ids)})}
         check_ids(self.config, **given)
         for name, each in given.items():
             if not 0 < len(each) <= self.context:
-                raise TreadleError(
-                    f"'{name}' has {len(each)} tokens, and must have from 1 to {self.context}."
-                )
+                raise TreadleError(f"'{name}' has {len(each)} tokens, and must have from 1 to {self.context}.")
         *source, target = given.values()
         if not 0 <= prefix <= len(target):
             raise TreadleError(f"'prefix' is {prefix}, and must be from 0 to {len(target)}.")
-        return self.model.logits(
-            uncached_hidden(self.model, target, prefix, source[0] if source else None)
-        ).float()
+        return self.model.logits(uncached_hidden(self.model, target, prefix, source[0] if source else None)).float()
 
     @overload
     def generate(self, prompt: Prompt = "", **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
@@ -125,55 +111,67 @@ class LanguageModel:
         finish(streams)
         return [each.completion for each in streams] if many else streams[0].completion
 
-    def stream(self, prompt: Prompt = "", **options: Any) -> Stream:
-        """Pieces of text as they come. Joined, they are what `generate` gives."""
-        return self._stream(prompt, _sampling(options))
+    def stream(self, prompt: Prompt = "", *, suffix: str | None = None, choice: int = 0, **options: Any) -> Stream:
+        """Pieces of text as they come. Joined, they are what `generate` gives.
+
+        With a `suffix`, they fill the gap before it. Each `choice` is a different sample under one seed.
+        """
+        if suffix is None:
+            return self._stream(prompt, _sampling(options), choice)
+        if not isinstance(prompt, str):
+            raise TreadleError("With a 'suffix', the prompt must be text.")
+        return self._stream_gap([prompt, suffix], [], _sampling({**_FILL_DEFAULTS, **options}), choice)
+
+    @property
+    def can_infill(self) -> bool:
+        return self.tokenizer.roles.objective in _DENOISING and bool(self.tokenizer.sentinels)
 
     def infill(self, text: str, **options: Any) -> Infill:
         """Fill each <gap>. `max_tokens`, `min_tokens` and `stop` apply to each fill."""
-        settings, tokenizer = _sampling({"max_tokens": 32, "min_tokens": 1, **options}), self.tokenizer
-        if tokenizer.roles.objective not in _DENOISING or not tokenizer.sentinels:
-            raise TreadleError(
-                "This model was not trained to fill gaps. Use a T5, or train it with --objective ul2r."
-            )
-        *before, ending = text.split(GAP)
-        if not 0 < len(before) <= len(tokenizer.sentinels):
-            raise TreadleError(
-                f"The text has {len(before)} of {GAP}, and needs from 1 to {len(tokenizer.sentinels)}."
-            )
-        # A space belongs to the word after it, so the one before a gap is the fill's to write.
-        kept = [tokenizer.encode(part.removesuffix(" ")) for part in before]
-        body = [
-            token
-            for ids, sentinel in zip(kept, tokenizer.sentinels, strict=False)
-            for token in (*ids, sentinel)
-        ]
-        prompt = tokenizer.frame(body + tokenizer.encode(ending), self._mode(settings, "R", "X"), closed=True)
-        begun, fills, whole = self._decoder_start(), [], ""
-        for gap, (part, ids) in enumerate(zip(before, kept, strict=True)):
-            begun.append(tokenizer.sentinels[gap])
-            stream = self._begin(prompt, begun, ids, settings, tokenizer.sentinels, choice=gap)
-            finish([stream])
-            begun += stream.completion.tokens
-            settings, fill = replace(settings, seed=stream.completion.seed), stream.completion.text
-            fills.append(fill.strip(" "))
-            whole += part + (fill.lstrip(" ") if part[-1:].isspace() or not whole + part else fill)
-        return Infill(whole + ending, fills, stream.completion.seed)
+        settings, parts = _sampling({**_FILL_DEFAULTS, **options}), text.split(GAP)
+        if len(parts) == 1:
+            raise TreadleError(f"The text has no {GAP} to fill.")
+        done: list[Completion] = []
+        for gap in range(len(parts) - 1):
+            finish([stream := self._stream_gap(parts, [each.tokens for each in done], settings, gap)])
+            done.append(stream.completion)
+            settings = replace(settings, seed=done[0].seed)
+        whole = "".join(part + fill.text for part, fill in zip(parts, done, strict=False)) + parts[-1]
+        return Infill(whole, [each.text.strip(" ") for each in done], done[0].seed)
 
-    def _stream(self, prompt: Prompt, settings: Sampling) -> Stream:
+    def _stream_gap(self, parts: list[str], filled: list[list[int]], settings: Sampling, choice: int) -> Stream:
+        """The next gap between `parts`, after those that are `filled`."""
+        tokenizer, sentinels = self.tokenizer, self.tokenizer.sentinels
+        if not self.can_infill:
+            raise TreadleError("This model was not trained to fill gaps. Use a T5, or train it with --objective ul2r.")
+        if len(parts) - 1 > len(sentinels):
+            raise TreadleError(f"The text has {len(parts) - 1} gaps, and this model fills at most {len(sentinels)}.")
+
+        def joined(pieces: list[list[int]]) -> list[int]:
+            return [token for ids, mark in zip(pieces, sentinels, strict=False) for token in (*ids, mark)]
+
+        # A space belongs to the word after it, so the one before a gap is the fill's to write.
+        kept = [tokenizer.encode(part.removesuffix(" ")) for part in parts[:-1]]
+        body = joined(kept) + tokenizer.encode(parts[-1])
+        prompt = tokenizer.frame(body, self._mode(settings, "R", "X"), closed=True)
+        begun = self._decoder_start() + joined([[], *filled])
+        stream = self._begin(prompt, begun, kept[len(filled)], settings, sentinels, choice)
+        if stream.text:  # and so is not written twice
+            stream.text.trims_start = parts[len(filled)][-1:].isspace() or not (filled or parts[0])
+        return stream
+
+    def _stream(self, prompt: Prompt, settings: Sampling, choice: int = 0) -> Stream:
         ids = self.encode(prompt) if isinstance(prompt, str) else _as_list(prompt)
         if tokenizer := self._tokenizer:
-            opening = len(tokenizer.opening) if ids[: len(tokenizer.opening)] == tokenizer.opening else 0
-            tags = tokenizer.roles.tags
-            if (mode := self._mode(settings, "S")) and not set(ids[opening : opening + 1]) & set(
-                tags.values()
-            ):
-                ids.insert(opening, tags[mode])
-                opening += 1
+            head, tags = len(ids) - len(tokenizer.without_opening(ids)), tokenizer.roles.tags
+            is_tagged = any(token in tags.values() for token in ids[head : head + 1])
+            if (mode := self._mode(settings, "S")) and not is_tagged:
+                ids.insert(head, tags[mode])
+                is_tagged = True
             ids = ids or [tokenizer.roles.start]
-            settings = replace(settings, pinned=max(settings.pinned, opening)) if opening else settings
+            settings = replace(settings, pinned=max(settings.pinned, head + is_tagged))
         begun = self._decoder_start()
-        return self._begin(ids, begun, begun or ids, settings)
+        return self._begin(ids, begun, begun or ids, settings, choice=choice)
 
     def _begin(
         self,
@@ -186,13 +184,9 @@ class LanguageModel:
     ) -> Stream:
         tokenizer = self.tokenizer if settings.stop else self._tokenizer
         stops = (*(tokenizer.roles.stops if tokenizer else ()), *more_stops)
-        breakers = (
-            tokenizer.tokens_containing(settings.dry_breakers)
-            if tokenizer and settings.dry_multiplier
-            else ()
-        )
+        breakers = tokenizer.tokens_containing(settings.dry_breakers) if tokenizer and settings.dry_multiplier else ()
         request = Request(self.config, self.context, settings, prompt, begun, stops, breakers, choice)
-        return Stream(self._engine, request, tokenizer and TextStream(tokenizer, follows, settings.stop))
+        return Stream(self.engine, request, tokenizer and TextStream(tokenizer, follows, settings.stop))
 
     def _decoder_start(self) -> list[int]:
         start = self._tokenizer.roles.start if self._tokenizer else 0
@@ -203,18 +197,14 @@ class LanguageModel:
         if settings.mode is None:
             return next((mode for mode in fitting if mode in tags), None)
         if settings.mode != "none" and settings.mode not in tags:
-            raise TreadleError(
-                f"This model has no tag for mode {settings.mode}. It has: {', '.join(tags) or 'none'}."
-            )
+            raise TreadleError(f"This model has no tag for mode {settings.mode}. It has: {', '.join(tags) or 'none'}.")
         return None if settings.mode == "none" else settings.mode
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:
     """None means the default, and one stop string needs no list."""
     given = {key: value for key, value in options.items() if value is not None}
-    return parse(
-        Sampling, {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given
-    )
+    return parse(Sampling, {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given)
 
 
 def _as_list(ids: Any) -> list[Any]:

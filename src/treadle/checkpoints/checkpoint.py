@@ -39,9 +39,7 @@ class Checkpoint:
 
     def needs_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise TreadleError(
-                f"{self.folder} has no tokenizer.json, spiece.model, or vocab.json and merges.txt."
-            )
+            raise TreadleError(f"{self.folder} has no tokenizer.json, spiece.model, or vocab.json and merges.txt.")
         return self.tokenizer
 
     def require_embeddings_for(self, tokenizer: Tokenizer, config: ModelConfig) -> None:
@@ -79,9 +77,7 @@ class Checkpoint:
         self.files.close()
         return model
 
-    def _dtypes(
-        self, device: torch.device, precision: Precision | None
-    ) -> tuple[torch.dtype | None, torch.dtype]:
+    def _dtypes(self, device: torch.device, precision: Precision | None) -> tuple[torch.dtype | None, torch.dtype]:
         """Of the large matrices, None meaning as stored; and of the other weights and the arithmetic."""
         if device.type == "cpu":
             return DTYPES.get(precision or ""), torch.float32
@@ -102,16 +98,12 @@ class Checkpoint:
             if place.name != held_name:
                 held_name, held = place.name, self.files[place.name]
             if held.dtype not in DTYPES.values():
-                raise TreadleError(
-                    f"The tensor {place.name} in {self.folder} is {held.dtype}, not fp32, fp16 or bf16."
-                )
+                raise TreadleError(f"The tensor {place.name} in {self.folder} is {held.dtype}, not fp32, fp16 or bf16.")
             value = place.within(held, self.config)
             up, down = (name.removesuffix("weight") + part for part in ("lora_up", "lora_down"))
             yield (
                 name,
-                torch.addmm(value, self.files[up], self.files[down])
-                if merge_lora and up in self.files
-                else value,
+                torch.addmm(value, self.files[up], self.files[down]) if merge_lora and up in self.files else value,
             )
 
 
@@ -138,13 +130,9 @@ def read_config(folder: Path) -> tuple[ModelConfig, str | None]:
     theirs = read_json(path)
     family = theirs.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise TreadleError(
-            f"{path} has model_type {family!r}. The supported families are {', '.join(FAMILIES)}."
-        )
+        raise TreadleError(f"{path} has model_type {family!r}. The supported families are {', '.join(FAMILIES)}.")
     if theirs.get("quantization_config"):
-        raise TreadleError(
-            f"{path} has a quantization_config, which is not supported. Use the unquantised model."
-        )
+        raise TreadleError(f"{path} has a quantization_config, which is not supported. Use the unquantised model.")
     try:
         with reading(path):
             return FAMILIES[family].read(theirs), family

@@ -59,14 +59,10 @@ def export(
 
 def nearest_family(config: ModelConfig, preferred: str | None) -> Family:
     """The one that the model came from if it still fits, else the one with the fewest obstacles."""
-    return min(
-        FAMILIES.values(), key=lambda family: (len(family.obstacles(config)), family.name != preferred)
-    )
+    return min(FAMILIES.values(), key=lambda family: (len(family.obstacles(config)), family.name != preferred))
 
 
-def obstacles(
-    config: ModelConfig, preferred: str | None, tokenizer: Tokenizer | None
-) -> dict[Format, str | None]:
+def obstacles(config: ModelConfig, preferred: str | None, tokenizer: Tokenizer | None) -> dict[Format, str | None]:
     """For each format, why it cannot express this model, or None if it can."""
     family = nearest_family(config, preferred)
     if found := family.obstacles(config):
@@ -87,9 +83,7 @@ def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Token
         if stored.third is None and not stored.transposed:
             tensors[stored.name] = value.to(dtype)
         else:
-            whole = tensors.setdefault(
-                stored.name, torch.empty(stored.shape(tuple(value.shape)), dtype=dtype)
-            )
+            whole = tensors.setdefault(stored.name, torch.empty(stored.shape(tuple(value.shape)), dtype=dtype))
             part = stored.within(whole, config)
             part.copy_(value.view(part.shape))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -13,17 +13,11 @@ _PROJECTIONS = ("query", "key", "value")
 def _blocks(theirs: str, table: dict[str, Any], ours: str = "decoder") -> dict[str, Stored]:
     """A table of one block's modules, placed under the block's own name on each side."""
     entries = {name: Stored(entry) if isinstance(entry, str) else entry for name, entry in table.items()}
-    return {
-        f"{ours}.blocks.{{}}.{name}": each._replace(name=f"{theirs}.{each.name}")
-        for name, each in entries.items()
-    }
+    return {f"{ours}.blocks.{{}}.{name}": each._replace(name=f"{theirs}.{each.name}") for name, each in entries.items()}
 
 
 def _attention(pattern: str, names: tuple[str, ...], ours: str = "attention") -> dict[str, str]:
-    return {
-        f"{ours}.{mine}": pattern.format(name)
-        for mine, name in zip((*_PROJECTIONS, "out"), names, strict=True)
-    }
+    return {f"{ours}.{mine}": pattern.format(name) for mine, name in zip((*_PROJECTIONS, "out"), names, strict=True)}
 
 
 def _each_layer(config: ModelConfig, window: str, other: str) -> list[str]:
@@ -39,9 +33,7 @@ def _biases(always: tuple[BiasSite, ...], default: bool, **switches: tuple[BiasS
             ]
         }
 
-    return Translation(
-        read, lambda config: {key: sites[0] in config.biases for key, sites in switches.items()}
-    )
+    return Translation(read, lambda config: {key: sites[0] in config.biases for key, sites in switches.items()})
 
 
 _ATTENTION_BIASES: tuple[BiasSite, ...] = ("qkv", "attention_out")
@@ -84,9 +76,7 @@ GPT2 = Family(
             "transformer.h.{}",
             {
                 "attention_norm": "ln_1",
-                **{
-                    f"attention.{name}": Stored("attn.c_attn", True, i) for i, name in enumerate(_PROJECTIONS)
-                },
+                **{f"attention.{name}": Stored("attn.c_attn", True, i) for i, name in enumerate(_PROJECTIONS)},
                 "attention.out": Stored("attn.c_proj", transposed=True),
                 "feed_forward_norm": "ln_2",
                 "feed_forward.up": Stored("mlp.c_fc", transposed=True),
@@ -123,16 +113,10 @@ GPT_NEO = Family(
         "dropout.attention": ("attention_dropout", 0),
         "dropout.residual": ("resid_dropout", 0),
     },
-    fixed={
-        **_GPT,
-        "positions": "learned",
-        "biases": ("attention_out", "feed_forward"),
-        "scale_attention": False,
-    },
+    fixed={**_GPT, "positions": "learned", "biases": ("attention_out", "feed_forward"), "scale_attention": False},
     translations=(
         Translation(
-            _read_neo_layers,
-            lambda config: {"attention_types": [[_each_layer(config, "local", "global"), 1]]},
+            _read_neo_layers, lambda config: {"attention_types": [[_each_layer(config, "local", "global"), 1]]}
         ),
     ),
     weights={
@@ -156,9 +140,7 @@ GPT_NEO = Family(
 
 def _read_gptj_rotary(theirs: Json) -> Json:
     head_width = theirs["n_embd"] // theirs["n_head"]
-    return {
-        "rotary": {"interleaved": True, "fraction": (theirs.get("rotary_dim", 64) or head_width) / head_width}
-    }
+    return {"rotary": {"interleaved": True, "fraction": (theirs.get("rotary_dim", 64) or head_width) / head_width}}
 
 
 GPT_J = Family(
@@ -212,9 +194,7 @@ GPT_NEOX = Family(
         rotary_translation(fraction=0.25),
         _biases(("feed_forward",), True, attention_bias=_ATTENTION_BIASES),
         Translation(
-            lambda theirs: {
-                "residual": "parallel" if theirs.get("use_parallel_residual", True) else "serial"
-            },
+            lambda theirs: {"residual": "parallel" if theirs.get("use_parallel_residual", True) else "serial"},
             lambda config: {"use_parallel_residual": config.residual == "parallel"},
         ),
     ),
@@ -253,12 +233,8 @@ def _llama_fields(
     }
 
 
-def _gated(
-    ours: str, theirs: str, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-) -> dict[str, str]:
-    return {
-        f"{ours}.{mine}": f"{theirs}.{name}" for mine, name in zip(("gate", "up", "down"), names, strict=True)
-    }
+def _gated(ours: str, theirs: str, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
+    return {f"{ours}.{mine}": f"{theirs}.{name}" for mine, name in zip(("gate", "up", "down"), names, strict=True)}
 
 
 def _llama_weights(experts: dict[str, str] | None = None) -> dict[str, str | Stored]:
@@ -352,9 +328,7 @@ MIXTRAL = replace(
     translations=(
         rotary_translation(base=1e6),
         _windows(None),
-        Translation(
-            lambda _: {}, lambda config: {"intermediate_size": config.experts.hidden or config.hidden}
-        ),
+        Translation(lambda _: {}, lambda config: {"intermediate_size": config.experts.hidden or config.hidden}),
     ),
     required={"router_jitter_noise": 0},
     weights=_llama_weights(
@@ -397,9 +371,7 @@ QWEN3_MOE = replace(
         _QWEN3_BIASES,
         Translation(_read_qwen_experts, _write_qwen_experts),
     ),
-    weights=_llama_weights(
-        {"feed_forward.router": "mlp.gate", **_gated("feed_forward.experts.{}", "mlp.experts.{}")}
-    ),
+    weights=_llama_weights({"feed_forward.router": "mlp.gate", **_gated("feed_forward.experts.{}", "mlp.experts.{}")}),
 )
 
 
@@ -464,10 +436,7 @@ T5 = Family(
         "buckets": ("relative_attention_num_buckets", 32),
         "max_distance": ("relative_attention_max_distance", 128),
         "norm_eps": ("layer_norm_epsilon", 1e-6),
-        **{
-            f"dropout.{site}": ("dropout_rate", 0.1)
-            for site in ("embedding", "attention", "hidden", "residual")
-        },
+        **{f"dropout.{site}": ("dropout_rate", 0.1) for site in ("embedding", "attention", "hidden", "residual")},
     },
     fixed={"arch": "encoder-decoder", "positions": "t5", "scale_attention": False},
     translations=(_t5_translation("relu", may_scale_head=True),),

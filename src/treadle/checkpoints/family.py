@@ -70,9 +70,7 @@ class Family:
     def read(self, theirs: Json) -> ModelConfig:
         for key, value in self.required.items():
             if (theirs.get(key, value) or None) != (value or None):
-                raise TreadleError(
-                    f"The setting {key}={theirs[key]!r:.60} of this {self.name} model is not supported."
-                )
+                raise TreadleError(f"The setting {key}={theirs[key]!r:.60} of this {self.name} model is not supported.")
         theirs = {**dict(self.fields.values()), **theirs}
         ours = self.fixed
         for name, (key, _) in self.fields.items():
@@ -122,9 +120,7 @@ class Family:
 
 def read_activation(key: str, name: str) -> str:
     if name not in _ACTIVATIONS:
-        raise TreadleError(
-            f"The setting {key}={name!r} is not supported. These are: {', '.join(_ACTIVATIONS)}."
-        )
+        raise TreadleError(f"The setting {key}={name!r} is not supported. These are: {', '.join(_ACTIVATIONS)}.")
     return _ACTIVATIONS[name]
 
 
@@ -137,9 +133,7 @@ def _essence(config: ModelConfig) -> Json:
     layers = range(max(config.layers, config.encoder_layers))
     attention = tuple(config.attention_in(layer) for layer in layers)
     with_experts = tuple(config.has_experts_in(layer) for layer in layers)
-    experts = replace(
-        config.experts, layers=with_experts, hidden=config.experts.hidden or config.hidden, balance=0
-    )
+    experts = replace(config.experts, layers=with_experts, hidden=config.experts.hidden or config.hidden, balance=0)
     rotary = replace(config.rotary, fraction=config.rotary_width / config.head_width)
     if rotary.scaling == "none":
         rotary = Rotary(rotary.base, rotary.fraction, rotary.interleaved)

@@ -55,11 +55,8 @@ def gguf_obstacle(config: ModelConfig, family: str, tokenizer: Tokenizer | None)
         "activation": config.activation not in (("gelu", "gelu_tanh") if fused else ("silu",)),
         "attention": "window" in config.attention and config.window < config.context,
         "scale_attention": not config.scale_attention,
-        "biases": fused and "qkv" not in config.biases or family == "qwen3" and bool(config.biases),
-        "rotary": rotary.scaling == "yarn"
-        and not stock_yarn
-        or rotary.scaling == "llama3"
-        and family != "llama",
+        "biases": (fused and "qkv" not in config.biases) or (family == "qwen3" and bool(config.biases)),
+        "rotary": (rotary.scaling == "yarn" and not stock_yarn) or (rotary.scaling == "llama3" and family != "llama"),
     }
     for name in (name for name, found in unsupported.items() if found):
         return f"llama.cpp has no place for {name}={getattr(config, name)} in {family}"
@@ -105,9 +102,7 @@ def _tensors(model: Transformer, architecture: str) -> dict[str, Tensor]:
     if architecture == "gptneox":
         tensors["output.weight"] = model.head_weight.detach()
     if config.rotary.scaling == "llama3":
-        tensors["rope_freqs.weight"] = frequencies(
-            config.rotary_width, config.rotary.base
-        ) / rotary_frequencies(config)
+        tensors["rope_freqs.weight"] = frequencies(config.rotary_width, config.rotary.base) / rotary_frequencies(config)
     return tensors
 
 
@@ -145,13 +140,7 @@ def _splitting_rule(layout: dict[str, Any]) -> str | None:
     kinds = [step.get("type") for step in steps]
     if kinds == ["Split", "ByteLevel"]:
         pattern = steps[0]["pattern"].get("Regex", "")
-        return (
-            "llama-bpe"
-            if r"\p{L}+|\p{N}{1,3}|" in pattern
-            else "qwen2"
-            if r"\p{L}+|\p{N}|" in pattern
-            else None
-        )
+        return "llama-bpe" if r"\p{L}+|\p{N}{1,3}|" in pattern else "qwen2" if r"\p{L}+|\p{N}|" in pattern else None
     return {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}.get(tuple(kinds))
 
 

@@ -69,9 +69,7 @@ def _download(name: str, weights: bool) -> Path:
         for kind in WEIGHT_FILES if weights else ():
             if (index := f"{kind}.index.json") in available:
                 return Path(
-                    hub.snapshot_download(
-                        name, allow_patterns=shard_names(Path(hub.hf_hub_download(name, index)))
-                    )
+                    hub.snapshot_download(name, allow_patterns=shard_names(Path(hub.hf_hub_download(name, index))))
                 )
             if kind in available:
                 return Path(hub.hf_hub_download(name, kind)).parent

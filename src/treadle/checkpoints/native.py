@@ -17,9 +17,7 @@ from treadle.text.files import write_tokenizer
 
 
 def write_model(folder: Path, model: Transformer, tokenizer: Tokenizer, family: str | None) -> None:
-    save_file(
-        {name: value.detach() for name, value in model.named_parameters()}, folder / "model.safetensors"
-    )
+    save_file({name: value.detach() for name, value in model.named_parameters()}, folder / "model.safetensors")
     write_tokenizer(tokenizer, folder, closed=model.config.arch == "encoder-decoder")
     description = {"format": FORMAT, "family": family, "config": dataclasses.asdict(model.config)}
     (folder / MODEL_FILE).write_text(json.dumps(description, indent=2), encoding="utf-8")

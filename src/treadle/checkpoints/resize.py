@@ -20,16 +20,12 @@ def with_context(config: ModelConfig, context: int | None) -> ModelConfig:
     if config.positions != "rotary":
         return replace(config, context=context)
     if rotary.scaling in ("none", "dynamic"):
-        rotary = Rotary(
-            rotary.base, rotary.fraction, rotary.interleaved, "yarn", original_context=config.context
-        )
+        rotary = Rotary(rotary.base, rotary.fraction, rotary.interleaved, "yarn", original_context=config.context)
     elif rotary.scaling == "yarn":  # whose factor may already reach past the context that the config states
         stretch = max(1.0, context / rotary.original_context / rotary.factor)
     factor = rotary.factor * stretch
     gain = yarn_magnitude(factor) / yarn_magnitude(rotary.factor) if rotary.scaling == "yarn" else 1.0
-    return replace(
-        config, context=context, rotary=replace(rotary, factor=factor, magnitude=rotary.magnitude * gain)
-    )
+    return replace(config, context=context, rotary=replace(rotary, factor=factor, magnitude=rotary.magnitude * gain))
 
 
 def resize(name: str, value: Tensor, shape: torch.Size, known_tokens: int | None) -> Tensor:

@@ -17,9 +17,7 @@ def rotary_translation(base: float = 10000.0, fraction: float | None = None) -> 
         given = {**(theirs.get("rope_parameters") or {}), **(theirs.get("rope_scaling") or {})}
 
         def first(*keys: str) -> Any:
-            return next(
-                (each[key] for each in (given, theirs) for key in keys if each.get(key) is not None), None
-            )
+            return next((each[key] for each in (given, theirs) for key in keys if each.get(key) is not None), None)
 
         ours = {"base": first("rope_theta", "rotary_emb_base") or base}
         share = first("partial_rotary_factor", "rotary_pct")
@@ -38,15 +36,13 @@ def rotary_translation(base: float = 10000.0, fraction: float | None = None) -> 
         ours.update(scaling=kind, factor=factor)
         if kind in _TURNS:
             slow, fast = _TURNS[kind]
-            ours.update(
-                original_context=original, slow_turns=given.get(slow) or 1, fast_turns=given.get(fast) or 32
-            )
+            ours.update(original_context=original, slow_turns=given.get(slow) or 1, fast_turns=given.get(fast) or 32)
         if kind == "yarn":
             both = given.get("mscale") and given.get("mscale_all_dim")
             above, below = (given["mscale"], given["mscale_all_dim"]) if both else (1, 0)
-            ours["magnitude"] = given.get("attention_factor") or yarn_magnitude(
-                factor, above
-            ) / yarn_magnitude(factor, below)
+            ours["magnitude"] = given.get("attention_factor") or yarn_magnitude(factor, above) / yarn_magnitude(
+                factor, below
+            )
         return {"rotary": ours}
 
     def write(config: ModelConfig) -> Json:
@@ -58,9 +54,7 @@ def rotary_translation(base: float = 10000.0, fraction: float | None = None) -> 
         if rotary.scaling != "none":
             scaling = theirs["rope_scaling"] = {"rope_type": rotary.scaling, "factor": rotary.factor}
             if rotary.scaling in _TURNS:
-                scaling.update(
-                    zip(_TURNS[rotary.scaling], (rotary.slow_turns, rotary.fast_turns), strict=True)
-                )
+                scaling.update(zip(_TURNS[rotary.scaling], (rotary.slow_turns, rotary.fast_turns), strict=True))
                 scaling["original_max_position_embeddings"] = rotary.original_context
             if rotary.scaling == "yarn":
                 scaling["attention_factor"] = rotary.magnitude

@@ -87,6 +87,4 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
     try:
         return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
-        raise TreadleError(
-            f"{path} is damaged or holds more than tensors. Code in a model is never run."
-        ) from None
+        raise TreadleError(f"{path} is damaged or holds more than tensors. Code in a model is never run.") from None

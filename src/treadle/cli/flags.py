@@ -14,9 +14,7 @@ from treadle.errors import TreadleError
 
 def add_flags(parser: Any, settings: type, leave_out: Collection[str] = ()) -> None:
     """A flag for each field that is not a section."""
-    fields = sorted(
-        dataclasses.fields(settings), key=lambda field: field.name not in settings.__annotations__
-    )
+    fields = sorted(dataclasses.fields(settings), key=lambda field: field.name not in settings.__annotations__)
     for field in fields:
         kind: Any = field.type
         if typing.get_origin(kind) in (typing.Union, types.UnionType):

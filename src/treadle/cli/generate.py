@@ -48,9 +48,7 @@ def run_generate(
     if prompts:
         for start in range(0, len(texts), _BATCH):
             batch = texts[start : start + _BATCH]
-            for text, result in zip(
-                batch, lm.generate([encoded(each) for each in batch], **options), strict=True
-            ):
+            for text, result in zip(batch, lm.generate([encoded(each) for each in batch], **options), strict=True):
                 print(_as_json(result, prompt=text) if as_json else _shown(result.text) + "\n", flush=True)
                 _report(result, options)
     elif not interactive:

@@ -12,6 +12,7 @@ from treadle.settings.data import Reading
 from treadle.settings.evaluation import Scoring
 from treadle.settings.loading import Loading
 from treadle.settings.sampling import Sampling
+from treadle.settings.serving import Serving
 from treadle.settings.training import TrainSettings
 
 _MODEL = "Hugging Face id or folder, or a run's folder"
@@ -62,9 +63,7 @@ def _with_model(parser: argparse.ArgumentParser) -> None:
 def _generate(parser: argparse.ArgumentParser) -> None:
     _with_model(parser)
     parser.add_argument("prompt", nargs="?", help="text to continue; by default, or as -, standard input")
-    parser.add_argument(
-        "--prompts", metavar="FILE", help="a prompt on each line, or a table with a 'prompt' column"
-    )
+    parser.add_argument("--prompts", metavar="FILE", help="a prompt on each line, or a table with a 'prompt' column")
     parser.add_argument("--interactive", action="store_true", help="answer one typed prompt after another")
     parser.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
     parser.add_argument("--system", metavar="TEXT", help="system message for --chat")
@@ -97,10 +96,14 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
 def _export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=_MODEL)
     parser.add_argument("out", help="new folder for hf, new file for gguf")
-    parser.add_argument(
-        "--format", choices=("hf", "gguf"), help="by default gguf if OUT ends in .gguf, else hf"
-    )
+    parser.add_argument("--format", choices=("hf", "gguf"), help="by default gguf if OUT ends in .gguf, else hf")
     add_flags(parser, Loading, leave_out={"device", "speculate"})
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help=_MODEL)
+    add_flags(parser, Serving)
+    add_flags(parser.add_argument_group("loading"), Loading)
 
 
 _VERBS = {
@@ -111,6 +114,7 @@ _VERBS = {
     "prepare": ("tokenise data ahead of time", _prepare),
     "export": ("write a model for transformers or llama.cpp", _export),
     "check": ("test that a model's fast paths equal its slow ones", _with_model),
+    "serve": ("serve OpenAI and Kobold clients, and a writing page", _serve),
 }
 _USAGE = {
     "train": "[RECIPE.toml] --model MODEL --data PATH --out DIR [options]",
@@ -120,4 +124,5 @@ _USAGE = {
     "prepare": "--model MODEL --data PATH --out DIR [options]",
     "export": "MODEL OUT [options]",
     "check": "MODEL [options]",
+    "serve": "MODEL [options]",
 }

@@ -28,11 +28,7 @@ def run_eval(model: str, as_json: bool = False, tasks: str | None = None, **opti
         result = treadle.evaluate(model, **options)
         lines = [f"{name:<14}{_rounded(value)}" for name, value in result.items()]
     else:
-        loading, folder, shots = (
-            take(Loading, options),
-            options.pop("task_folder", None),
-            options.pop("shots", None),
-        )
+        loading, folder, shots = (take(Loading, options), options.pop("task_folder", None), options.pop("shots", None))
         _refuse(options.keys() - {"limit"}, "--data")
         limit = parse(Scoring, options).limit
         with needs_extra("eval"):
@@ -71,6 +67,12 @@ def run_check(model: str, as_json: bool = False, **options: Any) -> None:
         print(json.dumps(results))
     if not all(each["passed"] for each in results):
         sys.exit(1)
+
+
+def run_serve(model: str, **options: Any) -> None:
+    with needs_extra("serve"):
+        from treadle.server import serve
+    serve(model, **options)
 
 
 def _refuse(names: set[str], owner: str) -> None:

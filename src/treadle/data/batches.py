@@ -49,23 +49,14 @@ class Epochs:
         order = np.random.RandomState(key_of(self._seed, epoch, -1)).permutation(len(edges) - 1)
         return pieces, np.stack([edges[order], edges[order + 1]], axis=1)
 
-    def _example(
-        self, key: int, document: int, offset: int, length: int, denoiser: int, rate: float
-    ) -> Example:
+    def _example(self, key: int, document: int, offset: int, length: int, denoiser: int, rate: float) -> Example:
         if denoiser == PAIR:
             return self._objective.pair(*self.corpus.read_pair(document))
         return text_example(self.corpus, self._objective, document, offset, length, denoiser, rate, key)
 
 
 def text_example(
-    corpus: Corpus,
-    objective: Objective,
-    document: int,
-    offset: int,
-    length: int,
-    denoiser: int,
-    rate: float,
-    key: int,
+    corpus: Corpus, objective: Objective, document: int, offset: int, length: int, denoiser: int, rate: float, key: int
 ) -> Example:
     earlier = min(offset, 1)
     ids = corpus.read(document, offset - earlier, earlier + length)
@@ -76,17 +67,11 @@ def text_example(
 class RowStream:
     """Several corpora in turn, each with its share of the rows. Without weights they are one corpus."""
 
-    def __init__(
-        self, corpora: Sequence[Corpus], weights: Sequence[float], objective: Objective, seed: int
-    ) -> None:
+    def __init__(self, corpora: Sequence[Corpus], weights: Sequence[float], objective: Objective, seed: int) -> None:
         corpora = corpora if weights else [Corpus.join(corpora)]
-        self._sources = [
-            Epochs(corpus, objective, key_of(seed, index)) for index, corpus in enumerate(corpora)
-        ]
+        self._sources = [Epochs(corpus, objective, key_of(seed, index)) for index, corpus in enumerate(corpora)]
         self._counts = [max(1, round(_PERIOD * weight / sum(weights))) for weight in weights] or [1]
-        turns = [
-            ((j + 0.5) / count, source, j) for source, count in enumerate(self._counts) for j in range(count)
-        ]
+        turns = [((j + 0.5) / count, source, j) for source, count in enumerate(self._counts) for j in range(count)]
         self._turns = [(source, j) for _, source, j in sorted(turns)]
 
     def rows_in(self, epochs: float) -> int:
@@ -110,9 +95,7 @@ class Batch(NamedTuple):
     def of(examples: Sequence[Example], device: torch.device, before: Sequence[Example] = ()) -> "Batch":
         """`before` are the examples that come earlier in the same step, which dropout counts from."""
         documents = [Document(len(each.ids), each.prefix) for each in examples]
-        tokens = Tokens.pack(
-            [each.ids for each in examples], documents, device, sum(len(each.ids) for each in before)
-        )
+        tokens = Tokens.pack([each.ids for each in examples], documents, device, sum(len(each.ids) for each in before))
         source = None
         if sources := [each.source for each in examples if each.source is not None]:
             first = sum(len(each.source) for each in before if each.source is not None)
@@ -121,9 +104,7 @@ class Batch(NamedTuple):
             [each.scored + run.query_start for each, run in zip(examples, tokens.runs, strict=True)]
         )
         targets = np.concatenate([each.targets for each in examples])
-        return Batch(
-            tokens, source, torch.from_numpy(scored).to(device), torch.from_numpy(targets).to(device)
-        )
+        return Batch(tokens, source, torch.from_numpy(scored).to(device), torch.from_numpy(targets).to(device))
 
 
 def token_count(example: Example) -> int:

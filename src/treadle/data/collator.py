@@ -43,9 +43,7 @@ class Collator:
         if not sentinels and any(each.kind != "S" for each in denoisers):
             raise TreadleError("Span corruption needs the ids of some 'sentinels'.")
         if tags is None and any(each.spelled_tag for each in denoisers):
-            raise TreadleError(
-                "This mixture needs 'tags', such as {'R': id, 'S': id, 'X': id}, or {} for none."
-            )
+            raise TreadleError("This mixture needs 'tags', such as {'R': id, 'S': id, 'X': id}, or {} for none.")
         controls = Controls(end, end, list(sentinels), [(tags or {}).get(each.kind) for each in denoisers])
         self._objective = Objective(denoisers, arch, controls, context=2**20)
         self._pad, self._seed, self._calls = pad, seed, 0
@@ -58,9 +56,7 @@ class Collator:
             inputs, labels = [each.source for each in examples], [each.targets for each in examples]
         else:  # transformers shifts the labels itself
             inputs = [np.append(each.ids, each.targets[-1]) for each in examples]
-            labels = [
-                np.concatenate([np.full(each.scored[0] + 1, IGNORED), each.targets]) for each in examples
-            ]
+            labels = [np.concatenate([np.full(each.scored[0] + 1, IGNORED), each.targets]) for each in examples]
         batch = {
             "input_ids": _padded(inputs, self._pad),
             "attention_mask": _padded([np.ones_like(each) for each in inputs], 0),

@@ -10,7 +10,8 @@ import numpy as np
 
 ARRAY, START, LENGTH, PROMPT = range(4)  # the columns of a table of documents
 PLAIN = -1  # in the PROMPT column: all of it is text to learn
-_MOST_HELD_OUT = 2**19
+_MOST_HELD_OUT = 2**19  # tokens
+_SHORTEST_TAIL = 128
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,17 @@ class Corpus:
         return ids[:prompt], ids[prompt:], scored[start + prompt : start + length].astype(bool)
 
     def split(self) -> tuple["Corpus", "Corpus"]:
-        """Hold out a twentieth, the same for any seed: whole documents, then the end of a long one."""
-        wanted = min(self.tokens // 20, _MOST_HELD_OUT)
-        order = np.random.RandomState(0).permutation(len(self.documents))
-        held_tokens = np.cumsum(self.documents[order, LENGTH])
-        count = int(np.searchsorted(held_tokens, wanted, side="right"))
-        kept, held = self.documents[order[count:]], self.documents[order[:count]]
-        missing = wanted - int(held[:, LENGTH].sum())
-        if kept[0, PROMPT] == PLAIN and missing > wanted // 2:
-            kept[0, LENGTH] -= missing
-            tail = (kept[0, ARRAY], kept[0, START] + kept[0, LENGTH], missing, PLAIN)
-            held = np.vstack([held, tail])
-        return replace(self, documents=kept), replace(self, documents=held)
+        """Hold out a twentieth, the same for any seed: the end of each long document, and some short ones."""
+        share, kept = min(1 / 20, _MOST_HELD_OUT / self.tokens), self.documents.copy()
+        tails = np.where(self.is_pair, 0, kept[:, LENGTH] * share).astype(np.int64)
+        long = tails >= (_SHORTEST_TAIL if len(kept) >= 40 else 1)
+        ends = kept[long]
+        kept[long, LENGTH] -= tails[long]
+        ends[:, START], ends[:, LENGTH] = ends[:, START] + kept[long, LENGTH], tails[long]
+        short = np.random.RandomState(0).permutation(np.flatnonzero(~long))
+        whole = short[: int(len(short) * share)]
+        held = np.concatenate([ends, kept[whole]])
+        return replace(self, documents=np.delete(kept, whole, axis=0)), replace(self, documents=held)
 
     @staticmethod
     def join(parts: Sequence["Corpus"]) -> "Corpus":

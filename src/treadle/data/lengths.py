@@ -73,9 +73,7 @@ def pair_lengths(prompt: int, response: int, head: int, limits: Limits) -> tuple
 @register_jitable
 def pair_slots(prompt: int, response: int, head: int, limits: Limits) -> tuple[int, int]:
     prompt, response = pair_lengths(prompt, response, head, limits)
-    return (
-        (head + prompt + 1, response) if limits.target_context else (max(1, head + prompt) + response - 1, 0)
-    )
+    return (head + prompt + 1, response) if limits.target_context else (max(1, head + prompt) + response - 1, 0)
 
 
 @register_jitable

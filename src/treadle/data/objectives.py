@@ -50,14 +50,9 @@ class Controls:
 
     @staticmethod
     def of(tokenizer: Tokenizer, denoisers: Sequence[Denoiser]) -> "Controls":
-        tags = [
-            tokenizer.backend.token_to_id(each.spelled_tag) if each.spelled_tag else None
-            for each in denoisers
-        ]
+        tags = [tokenizer.backend.token_to_id(each.spelled_tag) if each.spelled_tag else None for each in denoisers]
         roles = tokenizer.roles
-        return Controls(
-            roles.end, roles.start, tokenizer.sentinels, tags, tokenizer.opening, roles.tags.get("S")
-        )
+        return Controls(roles.end, roles.start, tokenizer.sentinels, tags, tokenizer.opening, roles.tags.get("S"))
 
 
 class Objective:
@@ -81,14 +76,10 @@ class Objective:
             Task(SUFFIX if each.kind == "S" else SPANS, float(each.rate), float(each.mean_span), len(head))
             for each, head in zip(denoisers, self._heads, strict=True)
         ] or [Task(NEXT_TOKEN, 1.0, 1.0, 0)]
-        self.is_mixed = (
-            len(self.tasks) > 1 or self.tasks[0].kind == SUFFIX
-        )  # whether examples differ in shape
+        self.is_mixed = len(self.tasks) > 1 or self.tasks[0].kind == SUFFIX  # whether examples differ in shape
         self.limits = Limits(context, 0, len(controls.sentinels))
         if arch == "encoder-decoder":
-            self.limits = self.limits._replace(
-                target_context=target_context or self._natural_target_context()
-            )
+            self.limits = self.limits._replace(target_context=target_context or self._natural_target_context())
         elif target_context:
             raise TreadleError("--target-context is only for an encoder-decoder. Use --context.")
 
@@ -103,9 +94,7 @@ class Objective:
         elif task.kind == SUFFIX:
             inputs, targets = np.concatenate([self._heads[denoiser], text[:-masked]]), text[-masked:]
         else:
-            mask = _span_mask(
-                len(text), masked, spans, self.denoisers[denoiser].law, np.random.default_rng(key)
-            )
+            mask = _span_mask(len(text), masked, spans, self.denoisers[denoiser].law, np.random.default_rng(key))
             kept, targets = _with_sentinels(text, mask, controls.sentinels[:spans])
             inputs = np.concatenate([self._heads[denoiser], kept])
         if ends or task.kind == SPANS:
@@ -115,15 +104,11 @@ class Objective:
     def pair(self, prompt: np.ndarray, response: np.ndarray, scored: np.ndarray | None = None) -> Example:
         """A long prompt loses its middle, since instructions stand at one end or the other."""
         kept, length = lengths.pair_lengths(len(prompt), len(response), len(self.pair_head), self.limits)
-        inputs = np.concatenate(
-            [self.pair_head, prompt[: kept // 2], prompt[len(prompt) - (kept + 1) // 2 :]]
-        )
+        inputs = np.concatenate([self.pair_head, prompt[: kept // 2], prompt[len(prompt) - (kept + 1) // 2 :]])
         example = self._laid_out(inputs, response[:length], PAIR, closed=False)
         if scored is None:
             return example
-        return example._replace(
-            scored=example.scored[scored[:length]], targets=example.targets[scored[:length]]
-        )
+        return example._replace(scored=example.scored[scored[:length]], targets=example.targets[scored[:length]])
 
     def sentinels_wanted(self) -> int:
         """Enough that no example has to make do with fewer, longer spans."""
@@ -137,9 +122,7 @@ class Objective:
         """A mixture fills an encoder's row and a decoder's only by pairing unlike examples, each of half the size."""
         context, target_context, _ = self.limits
         return (
-            max(16, (context + target_context) // 2)
-            if target_context and self.is_mixed
-            else context + target_context
+            max(16, (context + target_context) // 2) if target_context and self.is_mixed else context + target_context
         )
 
     def _natural_target_context(self) -> int:
@@ -188,9 +171,7 @@ def _divide(total: int, parts: int, law: SpanLaw, random: np.random.Generator) -
     return edges[1:] - edges[:-1]
 
 
-def _with_sentinels(
-    text: np.ndarray, mask: np.ndarray, sentinels: Sequence[int]
-) -> tuple[np.ndarray, np.ndarray]:
+def _with_sentinels(text: np.ndarray, mask: np.ndarray, sentinels: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """The text with a sentinel in place of each span, and the spans with the same sentinel before each."""
     first = mask & ~np.concatenate([[False], mask[:-1]])
     inputs, places = text.copy(), np.flatnonzero(first[mask])

@@ -23,14 +23,7 @@ from treadle.errors import TreadleError
 from treadle.ops.noise import branch, random_word
 
 PIECE = np.dtype(
-    [
-        ("row", "i8"),
-        ("document", "i8"),
-        ("offset", "i8"),
-        ("length", "i4"),
-        ("denoiser", "i4"),
-        ("rate", "f8"),
-    ]
+    [("row", "i8"), ("document", "i8"), ("offset", "i8"), ("length", "i4"), ("denoiser", "i4"), ("rate", "f8")]
 )
 _DECK = 128
 
@@ -52,9 +45,7 @@ def _task(tasks: np.ndarray, denoiser: int, rate: float) -> Task:
 
 
 @register_jitable
-def _deal(
-    tasks: np.ndarray, cumulative: np.ndarray, by_shape: bool, key: int, denoisers: Any, rates: Any
-) -> None:
+def _deal(tasks: np.ndarray, cumulative: np.ndarray, by_shape: bool, key: int, denoisers: Any, rates: Any) -> None:
     """Fill a deck with denoisers in their exact proportions: shuffled, or from fewest targets to most."""
     ranks, shift = np.empty(_DECK), random_word(key, 0) / 2**32
     for card in range(_DECK):
@@ -68,11 +59,7 @@ def _deal(
         rank = target_share(_task(tasks, denoiser, rate)) + 0.1 * rank if by_shape else rank
         place = card
         while place and ranks[place - 1] > rank:
-            ranks[place], denoisers[place], rates[place] = (
-                ranks[place - 1],
-                denoisers[place - 1],
-                rates[place - 1],
-            )
+            ranks[place], denoisers[place], rates[place] = (ranks[place - 1], denoisers[place - 1], rates[place - 1])
             place -= 1
         ranks[place], denoisers[place], rates[place] = rank, denoiser, rate
 
@@ -114,9 +101,7 @@ def _plan(
                 first, second = slots(task, taken, taken == left, limits)
                 # No scraps, and a document that a row can hold is not cut.
                 scrap = taken < (1 if task.kind == NEXT_TOKEN or not used else max(1, limits.context // 8))
-                needlessly_cut = (
-                    used > 0 and offset == 0 and longest_text(task, left, whole_row, limits) == left
-                )
+                needlessly_cut = used > 0 and offset == 0 and longest_text(task, left, whole_row, limits) == left
                 fits = taken == left or not (scrap or needlessly_cut)
                 if fits:
                     low, high = (low + 1, high) if card == low else (low, high - 1)

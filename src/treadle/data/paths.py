@@ -71,21 +71,15 @@ def _walk(top: Path) -> list[Path]:
         is_new = os.path.realpath(folder) not in seen and RUN_FILE not in names
         seen.add(os.path.realpath(folder))
         inner[:] = sorted(
-            each
-            for each in inner
-            if is_new and STORE_FILE not in names and each[0] != "." and each != "__MACOSX"
+            each for each in inner if is_new and STORE_FILE not in names and each[0] != "." and each != "__MACOSX"
         )
         if STORE_FILE in names:
             taken.append(Path(folder))
         elif is_new:
-            for path in (
-                Path(folder, name) for name in sorted(names) if name[0] != "." and not name.endswith(".idx")
-            ):
+            for path in (Path(folder, name) for name in sorted(names) if name[0] != "." and not name.endswith(".idx")):
                 (taken if kind_of(path) in _IN_FOLDERS else passed).append(path)
     if passed and taken:
-        note(
-            f"Left out {len(passed)} files of other types in {top}, such as {passed[0].name}. A glob takes any type."
-        )
+        note(f"Left out {len(passed)} files of other types in {top}, such as {passed[0].name}. A glob takes any type.")
     return taken
 
 
@@ -105,9 +99,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
             encoding = "utf-8-sig"
         try:
             if b"\0" in start[:1024] and encoding == "utf-8-sig":
-                raise TreadleError(
-                    f"{path} is not text. If it is UTF-16 without a BOM, use --encoding utf-16-le."
-                )
+                raise TreadleError(f"{path} is not text. If it is UTF-16 without a BOM, use --encoding utf-16-le.")
             yield io.TextIOWrapper(file, encoding)
         except UnicodeError:
             with _open_bytes(path) as again:

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoints.locate import named_tokenizer
+from treadle.data.paths import STORE_FILE
 from treadle.data.sources import Source, as_list, tokenizer_for
 from treadle.data.store import write_store
 from treadle.errors import TreadleError, read_json
@@ -13,8 +15,6 @@ from treadle.settings.fields import parse
 from treadle.settings.presets import PRESETS
 from treadle.storage import new_folder, require_unused
 from treadle.text.files import write_tokenizer
-from treadle.data.paths import STORE_FILE
-from treadle.checkpoints.locate import named_tokenizer
 
 
 def prepare(model: str | os.PathLike[str], data: Any, out: str | os.PathLike[str], **reading: Any) -> int:
@@ -24,9 +24,7 @@ def prepare(model: str | os.PathLike[str], data: Any, out: str | os.PathLike[str
     sources = [Source.open(each, how) for each in as_list(data)]
     for path in (path for source in sources for path in (*source.stores, *source.token_files)):
         raise TreadleError(f"{path} is already tokenised. Give it to --data as it is.")
-    tokenizer = (
-        tokenizer_for(sources, PRESETS[model].vocabulary) if model in PRESETS else named_tokenizer(model)
-    )
+    tokenizer = tokenizer_for(sources, PRESETS[model].vocabulary) if model in PRESETS else named_tokenizer(model)
     with new_folder(out) as folder:
         write_store(folder, itertools.chain.from_iterable(source.records() for source in sources), tokenizer)
         write_tokenizer(tokenizer, folder, closed=False)

@@ -71,13 +71,7 @@ def _pieces(chunks: Iterable[str], separator: str | None) -> Iterator[Text]:
             follows = None
         if len(rest) >= _PIECE:
             found = _LAST_WORD_BREAK.match(rest)
-            if (
-                cut := found.end()
-                if found
-                else len(rest) - len(END_OF_TEXT)
-                if len(rest) > 16 * _PIECE
-                else 0
-            ):
+            if cut := found.end() if found else len(rest) - len(END_OF_TEXT) if len(rest) > 16 * _PIECE else 0:
                 yield Text(rest[:cut], follows)
                 rest, follows = rest[cut:], rest[max(0, cut - 16) : cut]
     if follows is not None or rest.strip():
@@ -109,9 +103,7 @@ def _json_rows(file: IO[str], path: Path) -> Rows:
             if not first and not in_array:
                 return
             cause = getattr(error, "msg", "nested too deeply") if first else "the array is never closed"
-            raise TreadleError(
-                f"{path}, line {line}: not valid JSON ({cause.removesuffix(' at')})."
-            ) from None
+            raise TreadleError(f"{path}, line {line}: not valid JSON ({cause.removesuffix(' at')}).") from None
         yield row, f"{path}, line {line}"
         line, at = line + text.count("\n", at, end), end
 
@@ -142,9 +134,7 @@ def _csv_rows(file: IO[str], path: Path, how: Reading) -> Rows:
                 )
             yield dict(zip(header, cells, strict=False)), where
     except csv.Error as error:
-        raise TreadleError(
-            f"{path}, line {line}: {error}. Double any quotation mark within a quoted cell."
-        ) from None
+        raise TreadleError(f"{path}, line {line}: {error}. Double any quotation mark within a quoted cell.") from None
 
 
 def _find_header(top: list[str], path: Path, how: Reading) -> tuple[int, str, list[str]]:

@@ -56,18 +56,14 @@ class Columns(NamedTuple):
         """What the user asked for if these columns have it, or with no such request a guess by their names."""
         present = {_folded(name) for name in names}
         if asked := [each for each in (reading.text, reading.prompt, reading.response) if each is not None]:
-            templates = tuple(
-                each.replace("\\n", "\n") if _FIELD.search(each) else f"{{{each}}}" for each in asked
-            )
+            templates = tuple(each.replace("\\n", "\n") if _FIELD.search(each) else f"{{{each}}}" for each in asked)
             fields = {_folded(field) for each in templates for field in _FIELD.findall(each)}
             return Columns(templates) if fields <= present else None
         for name in present.intersection(_CHAT_COLUMNS):
             return Columns((name,), chat=True)
         for prompt, response in _PAIR_COLUMNS:
             if {prompt, response} <= present:
-                more = "".join(
-                    f"\n\n{{{name}}}" for name in ("input", "context") if name in present - {prompt}
-                )
+                more = "".join(f"\n\n{{{name}}}" for name in ("input", "context") if name in present - {prompt})
                 return Columns((f"{{{prompt}}}{more}", f"{{{response}}}"))
         return next((Columns((f"{{{name}}}",)) for name in _TEXT_COLUMNS if name in present), None)
 

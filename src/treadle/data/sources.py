@@ -44,9 +44,7 @@ class Source:
         """Without the files that are in `others`, under whatever name."""
         unwanted = {each for other in others for each in other.files.values()}
         files = {path: each for path, each in self.files.items() if each not in unwanted}
-        if (self.files and not files) or any(
-            self.rows is not None and self.rows is other.rows for other in others
-        ):
+        if (self.files and not files) or any(self.rows is not None and self.rows is other.rows for other in others):
             raise TreadleError(f"All of {self.name} is also in --valid, which is never trained on.")
         return dataclasses.replace(self, files=files)
 
@@ -91,9 +89,7 @@ class Source:
         stores = self.stores
         if self.texts:
             roles = tokenizer.roles
-            stores.append(
-                _cache_folder("tokens", self.key, tokenizer.fingerprint, roles.end, roles.chat_template)
-            )
+            stores.append(_cache_folder("tokens", self.key, tokenizer.fingerprint, roles.end, roles.chat_template))
             if not stores[-1].exists():
                 with new_folder(stores[-1], or_existing=True) as folder:
                     write_store(folder, self.records(), tokenizer)
@@ -123,18 +119,14 @@ def tokenizer_for(sources: Sequence[Source], size: int) -> Tokenizer:
                 f"{source.token_files[0]} holds token ids. Name the model that made them with --tokenizer."
             )
     prepared = [store for source in sources for store in source.stores]
-    folder = (
-        prepared[0] if prepared else _cache_folder("tokenizers", size, *(source.key for source in sources))
-    )
+    folder = prepared[0] if prepared else _cache_folder("tokenizers", size, *(source.key for source in sources))
     if not folder.exists():
         learnt = learn_tokenizer(_sample_of(sources), size)
         with new_folder(folder, or_existing=True) as partial:
             write_tokenizer(learnt, partial, closed=False)
     tokenizer = read_tokenizer(folder)
     if tokenizer is None:
-        raise TreadleError(
-            f"{folder} has no tokenizer. Name the model that it was made for with --tokenizer."
-        )
+        raise TreadleError(f"{folder} has no tokenizer. Name the model that it was made for with --tokenizer.")
     return tokenizer
 
 
@@ -161,7 +153,6 @@ def _text_of(record: Record) -> str:
 
 def _cache_folder(kind: str, *key: object) -> Path:
     home = (
-        os.environ.get("TREADLE_CACHE")
-        or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
+        os.environ.get("TREADLE_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
     )
     return Path(home) / kind / hashlib.sha256(repr(key).encode()).hexdigest()[:32]

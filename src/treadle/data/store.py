@@ -33,8 +33,7 @@ def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -
     content, count, unknown, skipped = hashlib.sha256(), 0, 0, 0
     with contextlib.ExitStack() as stack:
         tokens, starts, scored = (
-            stack.enter_context((folder / f"{name}.bin").open("wb"))
-            for name in ("tokens", "documents", "scored")
+            stack.enter_context((folder / f"{name}.bin").open("wb")) for name in ("tokens", "documents", "scored")
         )
         for batch in _encoded_batches(records, tokenizer):
             table, flat = [], np.concatenate([each.ids for each in batch]).astype(dtype)
@@ -60,26 +59,17 @@ def read_store(folder: Path, tokenizer: Tokenizer) -> Corpus:
     description = check_format(read_json(folder / STORE_FILE), folder)
     with reading(f"the token store {folder}"):
         if description["tokenizer"] != tokenizer.fingerprint:
-            raise TreadleError(
-                f"{folder} was made with another tokenizer. Run treadle prepare again with this model."
-            )
+            raise TreadleError(f"{folder} was made with another tokenizer. Run treadle prepare again with this model.")
         tokens = FileArray(folder / "tokens.bin", description["dtype"])
         if len(tokens) != description["tokens"]:
             raise TreadleError(f"{tokens.path} is cut short. Delete {folder} and tokenise again.")
         starts, prompts = np.fromfile(folder / "documents.bin", "<i8").reshape(-1, 2).T
-        documents = np.stack(
-            [np.zeros_like(starts), starts, np.diff(starts, append=len(tokens)), prompts], axis=1
-        )
+        documents = np.stack([np.zeros_like(starts), starts, np.diff(starts, append=len(tokens)), prompts], axis=1)
         if (documents[:, [START, LENGTH]] < 0).any():
             raise TreadleError(f"{folder} is damaged. Delete it and tokenise again.")
         scored = FileArray(folder / "scored.bin", "u1")
         return Corpus(
-            [tokens],
-            [scored],
-            documents,
-            description["content"],
-            description["unknown"],
-            description["skipped"],
+            [tokens], [scored], documents, description["content"], description["unknown"], description["skipped"]
         )
 
 
@@ -125,8 +115,8 @@ def _next_encoded(record: Record, encoded: Iterator[list[int]], tokenizer: Token
             ids, scored = chat_example(tokenizer, record.messages)
         except TreadleError as error:
             raise TreadleError(f"{record.where}: {error}") from None
-        opening = len(tokenizer.opening) if ids[: len(tokenizer.opening)] == tokenizer.opening else 0
-        return _Encoded(np.array(ids[opening:], np.int64), scored=np.array(scored[opening:]))
+        ids = tokenizer.without_opening(ids)
+        return _Encoded(np.array(ids, np.int64), scored=np.array(scored[len(scored) - len(ids) :]))
     ids = next(encoded)
     if isinstance(record, Pair):
         response = next(encoded)
@@ -136,6 +126,4 @@ def _next_encoded(record: Record, encoded: Iterator[list[int]], tokenizer: Token
         return _Encoded(np.array(ids if record.text.strip() else [], np.int64))
     joined = next(encoded)
     clean_cut = joined[: len(ids)] == ids
-    return _Encoded(
-        np.array(joined[len(ids) :] if clean_cut else tokenizer.encode(record.text), np.int64), True
-    )
+    return _Encoded(np.array(joined[len(ids) :] if clean_cut else tokenizer.encode(record.text), np.int64), True)

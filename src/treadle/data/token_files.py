@@ -29,15 +29,9 @@ def read_token_file(path: Path, vocabulary: int, end: int) -> Corpus:
         else:
             arrays = [_flat(path)]
         content = hashlib.sha256(cuts.tobytes())
-        tables = [
-            _documents(index, array, cuts, path, vocabulary, end, content)
-            for index, array in enumerate(arrays)
-        ]
+        tables = [_documents(index, array, cuts, path, vocabulary, end, content) for index, array in enumerate(arrays)]
     return Corpus(
-        arrays,
-        [None] * len(arrays),
-        np.concatenate([np.zeros((0, 4), np.int64), *tables]),
-        content.hexdigest(),
+        arrays, [None] * len(arrays), np.concatenate([np.zeros((0, 4), np.int64), *tables]), content.hexdigest()
     )
 
 
@@ -77,9 +71,7 @@ def _flat(path: Path) -> FileArray:
         raise TreadleError(f"{path} is llm.c's multiple-choice format, not a stream of tokens.")
     if dtype := _LLM_C_TYPES.get((magic, version)):
         if size != 1024 + count * np.dtype(dtype).itemsize:
-            raise TreadleError(
-                f"{path} has {size} bytes, which does not match the {count} tokens in its header."
-            )
+            raise TreadleError(f"{path} has {size} bytes, which does not match the {count} tokens in its header.")
         return FileArray(path, dtype, 1024)
     if size % 2:
         raise TreadleError(f"{path} has an odd number of bytes, so it is not a file of 16-bit tokens.")
@@ -104,9 +96,7 @@ def _megatron(path: Path) -> tuple[FileArray, np.ndarray]:
     firsts = np.frombuffer(raw, "<i8", entries, 34 + 12 * sequences)
     size, starts = np.dtype(_MEGATRON_TYPES[code]).itemsize, np.cumsum(lengths) - lengths
     if (lengths < 0).any() or (offsets != starts * size).any() or lengths.sum() * size != path.stat().st_size:
-        raise TreadleError(
-            f"{path} does not match its index {index.name}. One of them is cut short or damaged."
-        )
+        raise TreadleError(f"{path} does not match its index {index.name}. One of them is cut short or damaged.")
     # NeoX's merge leaves the list of documents short. There each sequence is a document.
     grouped = entries > 1 and firsts[-1] == sequences and firsts.min() >= 0
     return FileArray(path, _MEGATRON_TYPES[code]), starts[firsts[firsts < sequences]] if grouped else starts

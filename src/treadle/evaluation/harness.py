@@ -46,24 +46,16 @@ class HarnessModel(TemplateLM):
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         results = []
         with progress("Scoring", len(requests)) as show:
-            for scored in score(
-                self._lm.model, (self._example(context, answer) for _, context, answer in requests)
-            ):
+            for scored in score(self._lm.model, (self._example(context, answer) for _, context, answer in requests)):
                 results.append((-float(scored.losses.sum(dtype=np.float64)), bool(scored.greedy.all())))
                 show(len(results))
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        room = (
-            self._lm.context
-            - (self._objective.controls.pair_tag is not None)
-            - len(self._lm.tokenizer.opening)
-        )
+        room = self._lm.context - (self._objective.controls.pair_tag is not None) - len(self._lm.tokenizer.opening)
         totals = []
         for request in requests:
-            windows = get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.prefix_token_id, room, 1
-            )
+            windows = get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, room, 1)
             scores = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows])
             totals.append(sum(logprob for logprob, _ in scores))
         return totals
@@ -81,9 +73,7 @@ class HarnessModel(TemplateLM):
 
     def _example(self, context: list[int], answer: list[int]) -> Example:
         """The oldest of a long context goes, as in the harness's own backends. The objective adds the framing."""
-        opening, head = self._lm.tokenizer.opening, len(self._objective.pair_head)
-        if context[: len(opening)] == opening:
-            context = context[len(opening) :]
+        context, head = self._lm.tokenizer.without_opening(context), len(self._objective.pair_head)
         if self._across:
             context, room = (
                 context[:-1] if context[-1:] == [self.eot_token_id] else context,

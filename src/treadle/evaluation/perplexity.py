@@ -32,9 +32,7 @@ from treadle.settings.objectives import MIXTURES
 from treadle.storage import atomically, require_unused
 from treadle.text import Tokenizer
 
-NOISED_WINDOW = (
-    192  # tokens of text under one draw of the noise, so that any context of 256 holds the example
-)
+NOISED_WINDOW = 192  # tokens of text under one draw of the noise, so that any context of 256 holds the example
 _SENTINELS = 10  # what such a window needs
 
 
@@ -98,9 +96,7 @@ def _examples(corpus: Corpus, objective: Objective, limit: int | None) -> Iterat
         of_text = ~np.isin(example.targets, [*objective.controls.sentinels, objective.controls.end])
         scored = example.scored[of_text]
         if len(scored):
-            yield example._replace(
-                ids=example.ids[: scored[-1] + 1], scored=scored, targets=example.targets[of_text]
-            )
+            yield example._replace(ids=example.ids[: scored[-1] + 1], scored=scored, targets=example.targets[of_text])
 
 
 def _measure(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int | None) -> dict[str, Any]:
@@ -139,11 +135,7 @@ def _predict(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int
                 [each.tolist() for each in prompts[start : start + 64]], max_tokens=longest, temperature=0
             )
             for prompt, response, answer in zip(prompts[start:], wanted[start:], answers, strict=False):
-                record = {
-                    "prompt": lm.decode(prompt),
-                    "response": lm.decode(response),
-                    "prediction": answer.text,
-                }
+                record = {"prompt": lm.decode(prompt), "response": lm.decode(response), "prediction": answer.text}
                 matches += record["response"].strip() == answer.text.strip()
                 file.write(json.dumps(record, ensure_ascii=False) + "\n")
             show(start + len(answers))

@@ -49,9 +49,7 @@ def self_check(lm: LanguageModel) -> Iterator[Result]:
         "tuned equals plain PyTorch": lambda: _difference(alone[:1], [plain]),
         "packed equals separate": lambda: _difference([_logits(model, examples)], [torch.cat(alone)]),
         "cached equals uncached": lambda: _difference(_cached(model, examples[:1], 1), alone[:1]),
-        "several tokens at once equal one at a time": lambda: _difference(
-            _cached(model, examples[:1], 5), alone[:1]
-        ),
+        "several tokens at once equal one at a time": lambda: _difference(_cached(model, examples[:1], 5), alone[:1]),
         "a row in a ragged batch equals it alone": lambda: _difference(_cached(model, examples, 1), alone),
     }
     for name, check in checks.items():
@@ -89,9 +87,7 @@ def _cached(model: Transformer, examples: Sequence[Example], stride: int) -> lis
     if sources := [Row(slot, each.source) for slot, each in enumerate(examples) if each.source is not None]:
         stepper.remember(sources)
     if beginnings := [
-        Row(slot, each.ids[: each.scored[0]], each.prefix)
-        for slot, each in enumerate(examples)
-        if each.scored[0]
+        Row(slot, each.ids[: each.scored[0]], each.prefix) for slot, each in enumerate(examples) if each.scored[0]
     ]:
         stepper.feed(beginnings)
     logits: list[list[Tensor]] = [[] for _ in examples]
@@ -116,9 +112,7 @@ def _gradients(model: Transformer, examples: Sequence[Example], recompute: float
             undo.callback(each.requires_grad_, each.requires_grad)
             each.requires_grad_()
         hidden = model(batch.tokens, batch.source, training=Training(0, recompute)).hidden
-        loss, _ = ops.head_loss(
-            hidden[batch.scored], model.head_weight, model.head.bias, batch.targets, 1.0, 64
-        )
+        loss, _ = ops.head_loss(hidden[batch.scored], model.head_weight, model.head.bias, batch.targets, 1.0, 64)
         return [torch.cat(torch.autograd.grad(loss, weights)).float()]
 
 

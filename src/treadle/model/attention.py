@@ -45,9 +45,7 @@ class SelfAttention(Attention):
         q, (k, v) = self.queries(x), self.keys_and_values(x)
         if order.angles is not None:
             q, k = (ops.rotate(each, order.angles, self.config.rotary.interleaved) for each in (q, k))
-        scoring = ops.Scoring(
-            self.scale, self.pattern, order.bias, noise(training, self.config.dropout.attention, 0)
-        )
+        scoring = ops.Scoring(self.scale, self.pattern, order.bias, noise(training, self.config.dropout.attention, 0))
         out = rings.attend(q, k, v, tokens, scoring) if rings else ops.attend(q, k, v, tokens.runs, scoring)
         return self.out(out.flatten(1))
 
@@ -63,7 +61,5 @@ class CrossAttention(Attention):
             out = source.attend_across(q, tokens, scoring)
         else:
             encoded, source_tokens = source
-            out = ops.attend(
-                q, *self.keys_and_values(encoded), tokens.runs_over(source_tokens.documents), scoring
-            )
+            out = ops.attend(q, *self.keys_and_values(encoded), tokens.runs_over(source_tokens.documents), scoring)
         return self.out(out.flatten(1))

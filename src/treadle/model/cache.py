@@ -10,9 +10,7 @@ from treadle import ops
 from treadle.model.tokens import Document, Ids, Tokens
 from treadle.settings.model import ModelConfig
 
-STEP_TOKENS = (
-    32  # the most that one row adds in a step, as against a fill; also the longest rewind of a window
-)
+STEP_TOKENS = 32  # the most that one row adds in a step, as against a fill; also the longest rewind of a window
 _FIRST_CAPACITY = 256
 
 
@@ -42,9 +40,7 @@ class Rings:
         """Attend over what is stored and over k and v, and store those too."""
         if is_step(tokens.documents) and ops.tuned(q):
             self.store(k, v, tokens)
-            return ops.attend_cached(
-                q, self.keys, self.values, (tokens.slots, tokens.positions), scoring, None
-            )
+            return ops.attend_cached(q, self.keys, self.values, (tokens.slots, tokens.positions), scoring, None)
         keys, values, seen = [], [], []
         for document, run in zip(tokens.documents, tokens.runs, strict=True):
             first = max(0, document.position - self.window + 1)
@@ -70,9 +66,7 @@ class Rings:
     def store(self, k: Tensor, v: Tensor, tokens: Tokens) -> None:
         slots, positions, capacity = tokens.slots, tokens.positions, self.keys.shape[2]
         if any(each.length > capacity for each in tokens.documents):  # only the newest survive the wrap
-            newest = torch.cat(
-                [torch.arange(each.length) >= each.length - capacity for each in tokens.documents]
-            )
+            newest = torch.cat([torch.arange(each.length) >= each.length - capacity for each in tokens.documents])
             k, v, slots, positions = (each[newest.to(k.device)] for each in (k, v, slots, positions))
         ops.store_cached(k, v, self.keys, self.values, (slots, positions))
 
@@ -96,11 +90,7 @@ class Rings:
 
     def _read(self, slot: int, start: int, end: int) -> tuple[Tensor, Tensor]:
         capacity = self.keys.shape[2]
-        places = (
-            slice(start, end)
-            if end <= capacity
-            else torch.arange(start, end, device=self.keys.device) % capacity
-        )
+        places = slice(start, end) if end <= capacity else torch.arange(start, end, device=self.keys.device) % capacity
         return self.keys[slot][:, places].transpose(0, 1), self.values[slot][:, places].transpose(0, 1)
 
 

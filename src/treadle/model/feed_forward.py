@@ -55,9 +55,7 @@ class Experts(nn.Module):
         owners, sizes = by_expert // self.settings.active, load.tolist()
         inputs, weights = x.index_select(0, owners), gates.flatten()[by_expert, None].to(x.dtype)
         out = torch.zeros_like(x)
-        shares = zip(
-            self.experts, inputs.split(sizes), owners.split(sizes), weights.split(sizes), strict=True
-        )
+        shares = zip(self.experts, inputs.split(sizes), owners.split(sizes), weights.split(sizes), strict=True)
         for index, (expert, rows, which, gate) in enumerate(shares):
             if training:  # an idle expert runs too, so that it gets a gradient of zero and not none
                 out.index_add_(0, which, expert(rows, training.within(index), which) * gate)

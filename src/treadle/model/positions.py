@@ -89,8 +89,5 @@ def t5_buckets(distances: Tensor, buckets: int, max_distance: int, two_way: bool
     offset = (distances < 0) * buckets if two_way else 0
     n = distances.abs() if two_way else distances.clamp(min=0)
     exact = buckets // 2
-    far = (
-        exact
-        + (torch.log(n.clamp(min=1) / exact) / math.log(max_distance / exact) * (buckets - exact)).long()
-    )
+    far = exact + (torch.log(n.clamp(min=1) / exact) / math.log(max_distance / exact) * (buckets - exact)).long()
     return offset + torch.where(n < exact, n, far.clamp(max=buckets - 1))

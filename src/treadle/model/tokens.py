@@ -33,9 +33,7 @@ class Tokens:
     first: int = 0  # where these tokens begin in the step's whole batch; dropout counts from there
 
     @staticmethod
-    def pack(
-        ids: Sequence[Ids], documents: Sequence[Document], device: torch.device, first: int = 0
-    ) -> "Tokens":
+    def pack(ids: Sequence[Ids], documents: Sequence[Document], device: torch.device, first: int = 0) -> "Tokens":
         positions = [np.arange(each.position, each.position + each.length) for each in documents]
         slots = [np.full(each.length, each.slot) for each in documents]
         columns = np.stack([np.concatenate(column) for column in (ids, positions, slots)]).astype(np.int64)

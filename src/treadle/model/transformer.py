@@ -31,12 +31,8 @@ class Block(nn.Module):
         self.attention = SelfAttention(config, layer)
         self.cross_norm = Norm(config, config.width) if cross else None
         self.cross = CrossAttention(config) if cross else None
-        self.feed_forward_norm = (
-            None if config.residual == "parallel-shared-norm" else Norm(config, config.width)
-        )
-        self.feed_forward = (
-            Experts(config) if config.has_experts_in(layer) else FeedForward(config, config.hidden)
-        )
+        self.feed_forward_norm = None if config.residual == "parallel-shared-norm" else Norm(config, config.width)
+        self.feed_forward = Experts(config) if config.has_experts_in(layer) else FeedForward(config, config.hidden)
 
     def forward(
         self,
@@ -104,11 +100,7 @@ class Transformer(nn.Module):
             del self.head.weight
 
     def forward(
-        self,
-        tokens: Tokens,
-        source: Tokens | None = None,
-        cache: Cache | None = None,
-        training: Training | None = None,
+        self, tokens: Tokens, source: Tokens | None = None, cache: Cache | None = None, training: Training | None = None
     ) -> Output:
         """`source` is an encoder's input, a document for each of `tokens`. With a cache, `remember` takes it."""
         encoded, routings = None, []

@@ -54,10 +54,7 @@ def lora_shapes(model: Transformer, rank: int) -> dict[str, torch.Size]:
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and ".blocks." in name and not name.endswith(".router"):
             outputs, inputs = layer.weight.shape
-            shapes |= {
-                f"{name}.lora_down": torch.Size((rank, inputs)),
-                f"{name}.lora_up": torch.Size((outputs, rank)),
-            }
+            shapes |= {f"{name}.lora_down": torch.Size((rank, inputs)), f"{name}.lora_up": torch.Size((outputs, rank))}
     return shapes
 
 
@@ -74,9 +71,7 @@ def int8_draft(model: Transformer) -> Transformer:
     draft = Transformer(replace(model.config, tied=False))
     weights: dict[str, Any] = {**dict(model.named_parameters()), "head.weight": model.head_weight}
     for name, value in weights.items():
-        read_once = (
-            name.startswith(("embedding.", "encoder.")) or ".cross.key." in name or ".cross.value." in name
-        )
+        read_once = name.startswith(("embedding.", "encoder.")) or ".cross.key." in name or ".cross.value." in name
         small = not is_large_matrix(name, value.shape) or ".lora_" in name
         assign(draft, name, value.detach() if read_once or small else ops.quantize(value))
     return draft

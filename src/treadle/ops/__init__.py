@@ -1,5 +1,6 @@
 """All of the model's arithmetic. Each operator is one function, with a CPU kernel and PyTorch behind it."""
 
+from treadle.ops.arena import arena
 from treadle.ops.attention import Scoring, attend, attend_cached, store_cached
 from treadle.ops.cpu.tape import NotRecordable, Tape, refuse_recording
 from treadle.ops.dispatch import portable, tuned
@@ -22,6 +23,7 @@ __all__ = [
     "activate",
     "add",
     "allocate",
+    "arena",
     "attend",
     "attend_cached",
     "dropout",

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.arena import dense, temporary
 from treadle.ops.cpu import cached, flash
 from treadle.ops.cpu.tape import call, refuse_recording, workers
 from treadle.ops.dispatch import needs_grad, tuned
@@ -39,18 +40,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run], scoring: Scorin
 
 
 def attend_cached(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    where: tuple[Tensor, Tensor],
-    scoring: Scoring,
-    lengths: Tensor | None,
+    q: Tensor, keys: Tensor, values: Tensor, where: tuple[Tensor, Tensor], scoring: Scoring, lengths: Tensor | None
 ) -> Tensor:
     """Attend on a CPU from rings [slots, kv_heads, capacity, width], given each query's slot and position.
 
     Queries see the past, their own keys included; or, for cross attention, the first `lengths[slot]` keys.
     """
-    out, bias = torch.empty_like(q), scoring.bias
+    out, bias = temporary(q), scoring.bias
     queries = (q, q.shape[1], float(scoring.scale), bias, 0 if bias is None else bias.shape[1], lengths)
     call(cached.attend_cached, len(q), out, queries, (keys, values, *keys.shape[1:], *where), scoring.pattern)
     return out
@@ -70,8 +66,8 @@ class _Flash(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, runs: Tensor, scoring: Scoring
     ) -> Tensor:
-        q, k, v = q.contiguous(), k.transpose(0, 1).contiguous(), v.transpose(0, 1).contiguous()
-        tensors = (q, k, v, torch.empty_like(q), q.new_empty(q.shape[1], len(q)), bias)
+        q, k, v = q.contiguous(), dense(k.transpose(0, 1)), dense(v.transpose(0, 1))
+        tensors = (q, k, v, temporary(q), q.new_empty(q.shape[1], len(q)), bias)
         noise = scoring.noise or Noise(0, 0, 0)
         sizes = (0 if bias is None else bias.shape[1], len(q), k.shape[1], q.shape[1], len(k), q.shape[2])
         ctx.rest = (*sizes, float(scoring.scale), noise.key, noise.threshold, noise.first_token, runs)
@@ -83,14 +79,14 @@ class _Flash(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, _, _, bias = tensors = ctx.saved_tensors
-        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        d_q, d_k, d_v = temporary(q), temporary(k).zero_(), temporary(v).zero_()
         d_bias = bias.new_zeros(workers(), *bias.shape) if ctx.needs_input_grad[3] else None
-        grads = (grad.contiguous(), d_q, d_k, d_v, d_bias)
+        grads = (dense(grad), d_q, d_k, d_v, d_bias)
         call(flash.attend_backward, len(ctx.rest[-1]), (*tensors, *ctx.rest), ctx.pattern, grads)
         return (
             d_q,
-            d_k.transpose(0, 1),
-            d_v.transpose(0, 1),
+            dense(d_k.transpose(0, 1)),
+            dense(d_v.transpose(0, 1)),
             None if d_bias is None else d_bias.sum(0),
             None,
             None,
@@ -104,11 +100,7 @@ def _attend_document(q: Tensor, k: Tensor, v: Tensor, run: Run, scoring: Scoring
         sees_all = run.prefix > last_key or (run.prefix == 0 and run.query_position == last_key)
         if sees_all or (run.prefix == 0 and run.query_count == run.key_count):
             by_head = (each.transpose(0, 1)[None] for each in (q, k, v))
-            options = {
-                "is_causal": not sees_all,
-                "scale": scoring.scale,
-                "enable_gqa": q.shape[1] != k.shape[1],
-            }
+            options = {"is_causal": not sees_all, "scale": scoring.scale, "enable_gqa": q.shape[1] != k.shape[1]}
             return F.scaled_dot_product_attention(*by_head, **options)[0].transpose(0, 1)  # type: ignore[arg-type]
     keys, values, results = k.split(_BLOCK), v.split(_BLOCK), []
     for index, block in enumerate(q.split(_BLOCK)):
@@ -122,9 +114,7 @@ def _attend_document(q: Tensor, k: Tensor, v: Tensor, run: Run, scoring: Scoring
 
 def _key_blocks(run: Run, pattern: Pattern, first: int, count: int) -> list[int]:
     """The blocks of keys that any of these queries sees."""
-    low, high = (
-        each - run.key_position for each in reach(first, first + count - 1, run.prefix, pattern.window)
-    )
+    low, high = (each - run.key_position for each in reach(first, first + count - 1, run.prefix, pattern.window))
     blocks = range(max(low, 0) // _BLOCK, (min(high, run.key_count) - 1) // _BLOCK + 1)
     if pattern.kind < FIXED:
         return list(blocks)
@@ -134,13 +124,7 @@ def _key_blocks(run: Run, pattern: Pattern, first: int, count: int) -> list[int]
 
 
 def _attend_block(
-    q: Tensor,
-    keys: list[Tensor],
-    values: list[Tensor],
-    seen: list[int],
-    offset: int,
-    run: Run,
-    scoring: Scoring,
+    q: Tensor, keys: list[Tensor], values: list[Tensor], seen: list[int], offset: int, run: Run, scoring: Scoring
 ) -> Tensor:
     heads, device = q.shape[1], q.device
     k, v = (torch.cat(each).repeat_interleave(heads // each[0].shape[1], dim=1) for each in (keys, values))
@@ -156,8 +140,6 @@ def _attend_block(
     weights = logits.masked_fill(~visible(query, key, run.prefix, scoring.pattern), -torch.inf).softmax(-1)
     if noise := scoring.noise:
         head_keys = branch(noise.key, torch.arange(heads, device=device))[:, None, None]
-        kept = (
-            random_word(branch(head_keys, noise.first_token + run.query_start + rows), key) >= noise.threshold
-        )
+        kept = random_word(branch(head_keys, noise.first_token + run.query_start + rows), key) >= noise.threshold
         weights = weights * kept / (1 - noise.rate)
     return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v)

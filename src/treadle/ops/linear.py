@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.arena import temporary
 from treadle.ops.cpu import product, streaming
 from treadle.ops.cpu.tape import call
 from treadle.ops.cpu.tiles import STORAGE
@@ -62,7 +63,7 @@ def multiply(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     if not (tuned(a) and a.numel() and b.numel()):
         result = a @ b.to(a.dtype)
         return result if onto is None else onto.add_(result)
-    out = a.new_empty(len(a), b.shape[1]) if onto is None else onto
+    out = temporary(a, (len(a), b.shape[1])) if onto is None else onto
     call(product.multiply, len(a), out, _matrix(a), _matrix(b), b.shape[1], len(b), onto is not None)
     return out
 
@@ -71,11 +72,23 @@ def look_up(table: Tensor | Int8, ids: Tensor) -> Tensor:
     """Rows of a table. On a CPU, where 16 bits are only for storage, they come in fp32 or better."""
     values = table.values if isinstance(table, Int8) else table
     wanted = torch.promote_types(values.dtype, torch.float32) if values.is_cpu else values.dtype
-    out = values.new_empty(len(ids), values.shape[1], dtype=wanted)
-    if needs_grad(values) or not tuned(out):
-        return table.rows(ids) if isinstance(table, Int8) else F.embedding(ids, table).to(wanted)
-    call(streaming.look_up, len(ids), out, ids, _described(table))
-    return out
+    if tuned(values.new_empty(0, dtype=wanted)):
+        return _LookUp.apply(table, ids)
+    return table.rows(ids) if isinstance(table, Int8) else F.embedding(ids, table).to(wanted)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor | Int8, ids: Tensor) -> Tensor:
+        described = _described(table)
+        ctx.ids, ctx.shape = ids, (described.columns, described.depth)
+        out = temporary(ids.new_empty(0, dtype=torch.float32), (len(ids), described.depth))
+        call(streaming.look_up, len(ids), out, ids, described)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return temporary(grad, ctx.shape).zero_().index_add_(0, ctx.ids, grad), None
 
 
 class _Linear(torch.autograd.Function):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.arena import temporary
 from treadle.ops.cpu import rowwise
 from treadle.ops.cpu.tape import call
 from treadle.ops.dispatch import tuned
@@ -52,9 +53,9 @@ class _HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: float, chunk: int
     ) -> tuple[Tensor, Tensor]:
-        d_x = torch.zeros_like(x)
-        d_weight = torch.zeros_like(weight) if weight.requires_grad else None
-        d_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
+        d_x = temporary(x).zero_()
+        d_weight = temporary(weight).zero_() if weight.requires_grad else None
+        d_bias = temporary(bias).zero_() if bias is not None and bias.requires_grad else None
         pieces = []
         for rows, d_rows, wanted in zip(x.split(chunk), d_x.split(chunk), targets.split(chunk), strict=True):
             logits = multiply(rows, weight.T)

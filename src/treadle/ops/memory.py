@@ -17,11 +17,16 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | st
     size = math.prod(shape) * dtype.itemsize
     if torch.device(device).type != "cpu" or size < _HUGE_PAGE or sys.platform != "linux":
         return torch.empty(tuple(shape), dtype=dtype, device=device)
+    return torch.frombuffer(huge_pages(size), dtype=dtype).resize_(tuple(shape))
+
+
+def huge_pages(size: int) -> memoryview:
+    """Fresh memory on Linux, which is given back when the last view of it goes."""
     room = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     start = -torch.frombuffer(room, dtype=torch.uint8, count=1).data_ptr() % _HUGE_PAGE
     with contextlib.suppress(OSError):  # the kernel may be built without them
         room.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
-    return torch.frombuffer(room, dtype=dtype, count=math.prod(shape), offset=start).view(tuple(shape))
+    return memoryview(room)[start : start + size]
 
 
 def available_memory() -> int:

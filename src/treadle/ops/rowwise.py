@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.arena import dense, temporary
 from treadle.ops.cpu import rowwise as kernels
 from treadle.ops.cpu.scalar import ACTIVATIONS
 from treadle.ops.cpu.tape import call, workers
-from treadle.ops.dispatch import needs_grad, tuned
+from treadle.ops.dispatch import tuned
 from treadle.ops.noise import Noise, branch, random_word
 from treadle.settings.model import Activation
 
@@ -25,11 +26,9 @@ _TORCH_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def add(x: Tensor | None, y: Tensor, factor: float = 1.0) -> Tensor:
     """x + factor * y, or without an x just the second term."""
-    if needs_grad(x, y) or not tuned(y):
-        return y * factor if x is None else torch.add(x, y, alpha=factor)
-    out = y.new_empty(y.shape)
-    call(kernels.add, len(y), out, _dense(x), y.contiguous(), float(factor), y.shape[1])
-    return out
+    if tuned(y):
+        return _Add.apply(_dense(x), y.contiguous(), float(factor))
+    return y * factor if x is None else torch.add(x, y, alpha=factor)
 
 
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -85,21 +84,33 @@ def _dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor | None, y: Tensor, factor: float) -> Tensor:
+        ctx.factor, out = factor, temporary(y)
+        call(kernels.add, len(y), out, x, y, factor, y.shape[1])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad if ctx.needs_input_grad[0] else None, grad if ctx.factor == 1 else grad * ctx.factor, None
+
+
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.centre, ctx.eps = bias is not None, float(eps)
-        out, width = torch.empty_like(x), len(weight)
+        out, width = temporary(x), len(weight)
         call(kernels.normalize, len(x), out, x, weight, bias, x.stride(0) // width, width, ctx.eps)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        d_x, width = torch.empty_like(x), len(weight)
+        d_x, width = temporary(x), len(weight)
         d_affine = x.new_zeros(workers(), 2, width)
-        arguments = (d_x, d_affine, grad.contiguous(), x, weight, ctx.centre, width, ctx.eps)
+        arguments = (d_x, d_affine, dense(grad), x, weight, ctx.centre, width, ctx.eps)
         call(kernels.normalize_backward, x.numel() // width, *arguments)
         return d_x, d_affine[:, 0].sum(0), d_affine[:, 1].sum(0) if ctx.centre else None, None
 
@@ -109,17 +120,15 @@ class _Activate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, gate: Tensor | None, kind: int) -> Tensor:
         ctx.save_for_backward(x, gate)
         ctx.kind = kind
-        out = torch.empty_like(x)
+        out = temporary(x)
         call(kernels.activation, len(x), out, x, gate, kind, x.shape[1])
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate = ctx.saved_tensors
-        d_x, d_gate = torch.empty_like(x), None if gate is None else torch.empty_like(x)
-        call(
-            kernels.activation_backward, len(x), d_x, d_gate, grad.contiguous(), x, gate, ctx.kind, x.shape[1]
-        )
+        d_x, d_gate = temporary(x), None if gate is None else temporary(x)
+        call(kernels.activation_backward, len(x), d_x, d_gate, dense(grad), x, gate, ctx.kind, x.shape[1])
         return d_x, d_gate, None
 
 
@@ -129,17 +138,8 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, noise: Noise) -> Tensor:
         ctx.noise = noise
-        out = x.new_empty(x.shape)
-        call(
-            kernels.drop,
-            len(x),
-            out,
-            x.contiguous(),
-            x.shape[1],
-            noise.threshold,
-            noise.key,
-            noise.first_token,
-        )
+        out = temporary(x)
+        call(kernels.drop, len(x), out, x.contiguous(), x.shape[1], noise.threshold, noise.key, noise.first_token)
         return out
 
     @staticmethod
@@ -151,7 +151,7 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, angles: Tensor, interleaved: bool, turn: int) -> Tensor:
         ctx.back = (angles, interleaved, -turn)
-        out = x.new_empty(x.shape)
+        out = temporary(x)
         pairs = angles.shape[1] // 2
         call(kernels.rotate, len(x), out, x.contiguous(), angles, *x.shape[1:], pairs, interleaved, turn)
         return out

@@ -41,9 +41,7 @@ class Pattern(NamedTuple):
         if kind < FIXED:
             return Pattern(kind, config.window if kind == WINDOW else UNLIMITED)
         random = sparse.random_blocks if kind == BIGBIRD else 0
-        return Pattern(
-            kind, UNLIMITED, sparse.block, sparse.local_blocks, sparse.global_blocks, random, layer
-        )
+        return Pattern(kind, UNLIMITED, sparse.block, sparse.local_blocks, sparse.global_blocks, random, layer)
 
 
 class Run(NamedTuple):

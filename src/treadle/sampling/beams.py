@@ -34,9 +34,7 @@ def beam_search(model: Transformer, request: Request) -> None:
             new = np.array(beam.tokens, np.int64)
             row[:] = request.sampler.adjusted(row, np.concatenate([request.window, new]), new) + beam.score
         # Enough candidates that a full set of beams goes on even if each beam may also stop.
-        scores, places = (
-            torch.from_numpy(logs).flatten().topk(min(logs.size, (1 + len(request.stops)) * options.beams))
-        )
+        scores, places = torch.from_numpy(logs).flatten().topk(min(logs.size, (1 + len(request.stops)) * options.beams))
         going, divisor = [], length**options.length_penalty
         for rank, (score, place) in enumerate(zip(scores.tolist(), places.tolist(), strict=True)):
             parent, token = beams[place // logs.shape[1]], place % logs.shape[1]

@@ -15,7 +15,8 @@ from treadle.sampling.speculation import Speculator
 from treadle.sampling.stepper import Stepper, as_array, uncached_hidden
 
 MAX_RUNNING = 16
-_FILL_TOKENS = 1024  # prompt tokens read in one step, which bounds activations and others' waiting
+_FILL_TOKENS = 1024  # prompt tokens read in one step, which bounds the activations
+_FILL_BESIDE_STREAMS = 128  # and while others wait for their next token
 
 
 class Engine:
@@ -25,9 +26,7 @@ class Engine:
         self._cache = model.new_cache()
         self._stepper, self._slots = Stepper(model, self._cache), Slots(self._cache)
         can_draft = model.device.type == "cpu" and isinstance(model.head_weight, Tensor)
-        self._speculator = (
-            Speculator(self._stepper, bool(speculate)) if can_draft and speculate is not False else None
-        )
+        self._speculator = Speculator(self._stepper, bool(speculate)) if can_draft and speculate is not False else None
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._turn = threading.Lock()
@@ -53,7 +52,6 @@ class Engine:
     def _step(self) -> None:
         self._retire()
         self._admit()
-        cached = [request for request in self._running if request.options.cache]
         for request in self._running:
             if not request.options.cache:
                 hidden = uncached_hidden(self.model, request.window, request.prefix, request.source)
@@ -61,11 +59,12 @@ class Engine:
             elif request.cache_is_stale:
                 self._cache.rewind(request.slot, 0)
                 request.cache_is_stale = False
-        rows = {request: self._unread(request) for request in cached}
-        steps = {
-            request: row for request, row in rows.items() if len(row.ids) <= STEP_TOKENS and not row.prefix
-        }
-        self._fill({request: row for request, row in rows.items() if request not in steps})
+        rows = {each: self._unread(each) for each in self._running if each.options.cache}
+        for request in [each for each in rows if each.is_scoring]:
+            self._score(request, rows.pop(request))
+        steps = {each: row for each, row in rows.items() if len(row.ids) <= STEP_TOKENS and not row.prefix}
+        budget = _FILL_BESIDE_STREAMS if any(each.tokens for each in steps) else _FILL_TOKENS
+        self._fill({each: row for each, row in rows.items() if each not in steps}, budget)
         # A request's first token is never made to wait for a draft.
         decoding = steps and all(len(row.ids) == 1 and request.tokens for request, row in steps.items())
         if decoding and self._speculator and (length := self._speculator.draft_length(list(steps))):
@@ -86,7 +85,7 @@ class Engine:
         sources = []
         for request in joining:
             has_source = self._slots.take(request)
-            if not request.options.cache:
+            if not request.options.cache or request.is_scoring:
                 self._cache.rewind(request.slot, 0)
             elif request.source is not None and not has_source:
                 sources.append(Row(request.slot, request.source))
@@ -97,13 +96,20 @@ class Engine:
         filled = self._cache.lengths[request.slot]
         return Row(request.slot, request.window[filled:], 0 if filled else request.prefix)
 
-    def _fill(self, rows: dict[Request, Row]) -> None:
-        budget, taken = _FILL_TOKENS, {}
+    def _fill(self, rows: dict[Request, Row], budget: int) -> None:
+        taken = {}
         for request, row in rows.items():
             if budget > 0:
                 taken[request] = row._replace(ids=row.ids[: max(budget, row.prefix)])
                 budget -= len(taken[request].ids)
         self._feed(taken)
+
+    def _score(self, request: Request, row: Row) -> None:
+        start = self._cache.lengths[row.slot]
+        logits = self._stepper.feed([row._replace(ids=row.ids[:_FILL_BESIDE_STREAMS])], every_token=True)
+        request.record_prompt(start, logits)
+        if len(logits) == len(row.ids):
+            request.advance(logits[-1])
 
     def _feed(self, rows: dict[Request, Row]) -> None:
         if rows:

@@ -19,9 +19,7 @@ def repetition_curve(penalty: float, span: int, slope: float, count: int) -> np.
 def penalize_repetition(logits: np.ndarray, history: np.ndarray, options: Sampling) -> None:
     span = options.repetition_penalty_range
     recent = history[-min(span, len(history)) :] if span else history
-    penalty = repetition_curve(
-        options.repetition_penalty, span or 1, options.repetition_penalty_slope, len(recent)
-    )
+    penalty = repetition_curve(options.repetition_penalty, span or 1, options.repetition_penalty_slope, len(recent))
     before = logits[recent]
     # NumPy assigns repeated indices in order, so a token's newest occurrence decides.
     logits[recent] = np.where(before < 0, before * penalty, before / penalty)
@@ -32,9 +30,7 @@ def penalize_presence(logits: np.ndarray, generated: np.ndarray, options: Sampli
     logits[tokens] -= options.presence_penalty + options.frequency_penalty * counts
 
 
-def penalize_sequences(
-    logits: np.ndarray, history: np.ndarray, options: Sampling, breakers: np.ndarray
-) -> None:
+def penalize_sequences(logits: np.ndarray, history: np.ndarray, options: Sampling, breakers: np.ndarray) -> None:
     """DRY: penalise a token that would lengthen a repeat, the more the longer the repeat is."""
     history = history[-min(options.dry_range, len(history)) :]
     broken = np.flatnonzero(np.isin(history, breakers))

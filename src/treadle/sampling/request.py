@@ -32,15 +32,14 @@ class Request:
         choice: int = 0,
     ) -> None:
         """`prompt` is the input: an encoder's, or a decoder's prefix. The output has `begun` already."""
-        check_ids(
-            config, prompt=prompt, logit_bias=options.logit_bias or (), banned_tokens=options.banned_tokens
-        )
+        check_ids(config, prompt=prompt, logit_bias=options.logit_bias or (), banned_tokens=options.banned_tokens)
         self.options, self.context = options, context
         self.stops = frozenset(token for token in stops if token < config.vocabulary)
         self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
         self.sampler = Sampler(options, self.seed, choice, self.stops, breakers)
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.finish_reason: str | None = None if options.max_tokens else "length"
         self.error: TreadleError | None = None
         self.dropped = 0
@@ -50,9 +49,7 @@ class Request:
 
         self._pinned = options.pinned
         if options.pinned > context - 2:
-            raise TreadleError(
-                f"'pinned' is {options.pinned}, which leaves no room in a context of {context}."
-            )
+            raise TreadleError(f"'pinned' is {options.pinned}, which leaves no room in a context of {context}.")
         across = config.arch == "encoder-decoder"
         prompt = self._fitted(list(prompt), context - (0 if across else len(begun)))
         self.source = prompt if across else None
@@ -66,6 +63,22 @@ class Request:
                 f"{len(self.window)} tokens of prompt and max_tokens={options.max_tokens} exceed the context of "
                 f"{context}. Lower max_tokens, or use overflow='drop'."
             )
+
+    def score_prompt(self) -> None:
+        """Ask for the log-probabilities of the prompt too, from its second token on."""
+        if self.source is not None or self.prefix:
+            raise TreadleError("Only a causal model gives log-probabilities for its prompt.")
+        self.prompt_logprobs, self.finish_reason = [], None
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and not self.tokens
+
+    def record_prompt(self, start: int, rows: np.ndarray) -> None:
+        """`rows` are the logits after each of the prompt's tokens from `start` on."""
+        assert self.prompt_logprobs is not None
+        pairs = zip(rows, self.window[start + 1 :], strict=False)
+        self.prompt_logprobs[start:] = [_logprobs(row, token, self.options.logprobs or 0) for row, token in pairs]
 
     @property
     def room(self) -> int:
@@ -82,6 +95,9 @@ class Request:
 
     def advance(self, logits: np.ndarray) -> int | None:
         """Choose the next token and add it. None if the text has ended."""
+        if len(self.tokens) == self.options.max_tokens:  # only the prompt's scores were wanted
+            self.finish_reason = "length"
+            return None
         try:
             token = self.choose(logits)
         except TreadleError as error:  # which must not disturb the other requests
@@ -97,9 +113,7 @@ class Request:
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
-        self.window, self._generated = (
-            np.concatenate([each, (token,)]) for each in (self.window, self._generated)
-        )
+        self.window, self._generated = (np.concatenate([each, (token,)]) for each in (self.window, self._generated))
         if self.on_token(token):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.options.max_tokens:
@@ -135,18 +149,12 @@ def check_ids(config: ModelConfig, **named: Collection[int]) -> None:
     for name, ids in named.items():
         for token in ids:
             if not isinstance(token, int | np.integer) or not 0 <= token < config.vocabulary:
-                raise TreadleError(
-                    f"'{name}' holds {token!r:.40}, not a token id from 0 to {config.vocabulary - 1}."
-                )
+                raise TreadleError(f"'{name}' holds {token!r:.40}, not a token id from 0 to {config.vocabulary - 1}.")
 
 
 def _logprobs(logits: np.ndarray, token: int, count: int) -> TokenLogprobs:
     logs = logits - logits.max()
     logs -= np.log(np.exp(logs).sum())
     count = min(count, len(logs))
-    leaders = (
-        sorted(np.argpartition(-logs, count - 1)[:count].tolist(), key=lambda each: -logs[each])
-        if count
-        else []
-    )
+    leaders = sorted(np.argpartition(-logs, count - 1)[:count].tolist(), key=lambda each: -logs[each]) if count else []
     return TokenLogprobs(float(logs[token]), {each: float(logs[each]) for each in leaders})

@@ -37,16 +37,15 @@ class Sampler:
         bias = options.logit_bias or {}
         self._biased, self._biases = np.array(list(bias), int), np.clip(list(bias.values()), -1e30, 1e30)
         stages = [*options.order, *(stage for stage in DEFAULT_ORDER if stage not in options.order)]
-        self._stages = [
-            each for each in stages if each not in _FILTERS or getattr(options, each) != _FILTERS[each][1]
-        ]
+        self._stages = [each for each in stages if each not in _FILTERS or getattr(options, each) != _FILTERS[each][1]]
 
     def choose(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> int:
         """`history` is the text within the context, and `generated` is all that is new."""
         options, key = self._options, branch(self._key, len(generated))
         if options.temperature < _GREEDY_BELOW:
             scores = self.adjusted(logits, history, generated)
-            return _checked(best if scores[best := int(scores.argmax())] > -np.inf else -1)
+            _require_a_choice(scores)
+            return int(scores.argmax())
         scores, ids = self._constrained(logits, history, len(generated)), None
         for stage in self._stages:
             keep = None
@@ -55,20 +54,20 @@ class Sampler:
             elif stage == "temperature":
                 scores *= np.float32(1 / min(options.temperature, 1e30))
             elif stage in _FILTERS:
-                _checked(0 if scores.max() > -np.inf else -1)
+                _require_a_choice(scores)
                 keep = _FILTERS[stage][0](scores, getattr(options, stage))
             elif random_word(branch(key, 1), 0) < options.xtc_probability * 2**32:
+                _require_a_choice(scores)
                 keep = filters.exclude_top_choices(scores, options.xtc_threshold)
             if keep is not None:
                 kept = np.flatnonzero(keep)
                 scores, ids = scores[kept], kept if ids is None else ids[kept]
-        return _checked(_draw(scores, _EVERY_TOKEN if ids is None else ids, key))
+        _require_a_choice(scores)
+        return _draw(scores, _EVERY_TOKEN if ids is None else ids, key)
 
     def adjusted(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> np.ndarray:
         """A copy with bans, biases and penalties: all that matters to a search for the best."""
-        return self._penalized(
-            self._constrained(logits, history, len(generated)), history, generated, None, 0
-        )
+        return self._penalized(self._constrained(logits, history, len(generated)), history, generated, None, 0)
 
     def _constrained(self, logits: np.ndarray, history: np.ndarray, step: int) -> np.ndarray:
         scores = logits.copy()
@@ -83,12 +82,7 @@ class Sampler:
         return scores
 
     def _penalized(
-        self,
-        scores: np.ndarray,
-        history: np.ndarray,
-        generated: np.ndarray,
-        ids: np.ndarray | None,
-        vocabulary: int,
+        self, scores: np.ndarray, history: np.ndarray, generated: np.ndarray, ids: np.ndarray | None, vocabulary: int
     ) -> np.ndarray:
         options, row = self._options, scores
         if ids is not None:  # penalties index by token, so the survivors go back to their places
@@ -106,15 +100,14 @@ class Sampler:
 _EVERY_TOKEN = np.zeros(0, np.int64)
 
 
-def _checked(token: int) -> int:
-    if token < 0:
+def _require_a_choice(scores: np.ndarray) -> None:
+    if not math.isfinite(scores.max()):
         raise TreadleError("No token can be chosen: all are banned, or the model's logits are not finite.")
-    return token
 
 
 @numba.njit(cache=True, nogil=True)
 def _draw(scores: np.ndarray, ids: np.ndarray, key: int) -> int:
-    """The token with the highest score plus Gumbel noise, or -1. Without `ids`, tokens are the indices."""
+    """The token with the highest score plus Gumbel noise. Without `ids`, tokens are the indices."""
     chosen, best = -1, -math.inf
     for index, score in enumerate(scores):
         token = ids[index] if len(ids) else index

@@ -34,10 +34,7 @@ class Speculator:
         """The length that promises the most tokens for the time, which may be 0."""
         longest = min(_LONGEST_DRAFT, *(request.room - 1 for request in requests))
         if self._draft is None and not self._forced:
-            if (
-                not self._pays
-                or max(each.options.max_tokens - len(each.tokens) for each in requests) < _WORTH_BUILDING
-            ):
+            if not self._pays or max(each.options.max_tokens - len(each.tokens) for each in requests) < _WORTH_BUILDING:
                 return 0
             self._pays = available_memory() > 2 * self._weight_bytes / self._bytes_per_weight
             if not self._pays:
@@ -73,9 +70,7 @@ class Speculator:
         starts = [len(request.window) - 1 for request in requests]
         for request, start in zip(requests, starts, strict=True):
             cache.rewind(request.slot, start)
-        checked = self._target.feed(
-            [Row(request.slot, proposal) for request, proposal in pairs], every_token=True
-        )
+        checked = self._target.feed([Row(request.slot, proposal) for request, proposal in pairs], every_token=True)
         for (request, proposal), start, rows in zip(
             pairs, starts, checked.reshape(len(pairs), length + 1, -1), strict=True
         ):
@@ -95,6 +90,4 @@ def _pass_time(rows: int, bytes_per_weight: int) -> float:
     """In units of reading one byte per weight. Arithmetic hides behind the reading only for a tile of rows."""
     per_row = 3.2 / DOT_ROWS * (0.5 if bytes_per_weight == 1 else 1)
     first_tile = min(rows, DOT_ROWS) * per_row
-    return (
-        0.1 + max(bytes_per_weight, first_tile) + 0.2 * first_tile + max(0, rows - DOT_ROWS) * per_row * 1.25
-    )
+    return 0.1 + max(bytes_per_weight, first_tile) + 0.2 * first_tile + max(0, rows - DOT_ROWS) * per_row * 1.25

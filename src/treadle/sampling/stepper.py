@@ -22,9 +22,7 @@ class Stepper:
     def remember(self, sources: Sequence[Row]) -> None:
         """Give slots their encoder inputs."""
         documents = self.cache.admit_sources(sources)
-        self.model.remember(
-            Tokens.pack([row.ids for row in sources], documents, self.model.device), self.cache
-        )
+        self.model.remember(Tokens.pack([row.ids for row in sources], documents, self.model.device), self.cache)
 
     def feed(self, rows: Sequence[Row], every_token: bool = False) -> np.ndarray:
         """The logits after each row's last token, or after every token. They last until the next call."""
@@ -81,7 +79,5 @@ def uncached_hidden(
 ) -> Tensor:
     """The plain forward pass over one text."""
     tokens = Tokens.pack([ids], [Document(len(ids), prefix)], model.device)
-    across = (
-        None if source is None else Tokens.pack([source], [Document(len(source), len(source))], model.device)
-    )
+    across = None if source is None else Tokens.pack([source], [Document(len(source), len(source))], model.device)
     return model(tokens, across).hidden

@@ -16,15 +16,11 @@ class Reading(Settings):
 
     def __post_init__(self) -> None:
         if (self.prompt is None) != (self.response is None) or (self.text and self.prompt):
-            raise TreadleError(
-                "Give both --prompt and --response for pairs, or only --text for plain documents."
-            )
+            raise TreadleError("Give both --prompt and --response for pairs, or only --text for plain documents.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
-            raise TreadleError(
-                f"Unknown --encoding '{self.encoding}'. Western Windows files use cp1252."
-            ) from None
+            raise TreadleError(f"Unknown --encoding '{self.encoding}'. Western Windows files use cp1252.") from None
 
     @property
     def reading(self) -> "Reading":

@@ -13,6 +13,4 @@ class Scoring(Reading):
         None, "by default lm for a causal model, and prefix-lm for others"
     )
     limit: int | None = setting(None, "score only this many windows or pairs, or examples of each task", ge=1)
-    predictions: str | None = setting(
-        None, "for pairs: also generate, write this JSON Lines file, report exact match"
-    )
+    predictions: str | None = setting(None, "for pairs: also generate, write this JSON Lines file, report exact match")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -22,11 +23,16 @@ class Settings:
     __pydantic_config__: typing.ClassVar[Any] = {"extra": "forbid", "allow_inf_nan": False}
 
 
-def parse(kind: type[T], values: Mapping[str, Any], section: str = "") -> T:
-    """Check and convert `values`. An error names the setting, after `section` if one is given."""
+def parse(kind: type[T], values: Mapping[str, Any], section: str = "", strict: bool = False) -> T:
+    """Check and convert `values`. An error names the setting, after `section` if one is given.
+
+    `strict` is for JSON, where "3" and true are not numbers.
+    """
     import pydantic  # imported late, since --help has no use for it
 
     try:
+        if strict:
+            return _validator(kind).validate_json(json.dumps(values), strict=True)  # type: ignore[arg-type]
         return _validator(kind).validate_python(values)  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
@@ -43,9 +49,7 @@ def parse(kind: type[T], values: Mapping[str, Any], section: str = "") -> T:
 
 def take(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Remove from `options` those that belong to this group of settings, and return them."""
-    return {
-        field.name: options.pop(field.name) for field in dataclasses.fields(kind) if field.name in options
-    }
+    return {field.name: options.pop(field.name) for field in dataclasses.fields(kind) if field.name in options}
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

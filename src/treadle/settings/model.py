@@ -89,9 +89,7 @@ class ModelConfig(Settings):
 
     def __post_init__(self) -> None:
         rules = {
-            f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})": (
-                self.heads % self.kv_heads == 0
-            ),
+            f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})": (self.heads % self.kv_heads == 0),
             "an encoder-decoder needs encoder_layers, and no other architecture has them": (
                 (self.arch == "encoder-decoder") == (self.encoder_layers > 0)
             ),

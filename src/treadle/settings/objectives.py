@@ -11,9 +11,7 @@ SpanLaw = Literal["t5", "uniform", "normal"]
 
 @dataclass(frozen=True)
 class Denoiser(Settings):
-    kind: Literal["R", "S", "X"] = setting(
-        "R", "S predicts a suffix; R (regular) and X (extreme) predict spans"
-    )
+    kind: Literal["R", "S", "X"] = setting("R", "S predicts a suffix; R (regular) and X (extreme) predict spans")
     mean_span: float = setting(3.0, "mean tokens in a span", ge=1)
     rate: float = setting(0.15, "mean share of the tokens that is masked", gt=0, lt=1)
     weight: float = setting(1.0, "relative number of examples", gt=0)

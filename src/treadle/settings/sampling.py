@@ -37,13 +37,9 @@ class Sampling(Settings):
     xtc_probability: float = setting(0.0, "chance per step of excluding the top choices", ge=0, le=1)
     xtc_threshold: float = setting(0.1, "chance from which a token is a top choice", ge=0, le=1)
     repetition_penalty: float = setting(1.0, "divides the logits of used tokens; 1 is off", ge=1e-3, le=1e3)
-    repetition_penalty_range: int | None = setting(
-        None, "tokens over which it fades; none or 0 is flat over all", ge=0
-    )
+    repetition_penalty_range: int | None = setting(None, "tokens over which it fades; none or 0 is flat over all", ge=0)
     repetition_penalty_slope: float = setting(3.33, "steepness of the fade; 0 is flat within the range", ge=0)
-    presence_penalty: float = setting(
-        0.0, "taken from the logit of each token generated so far", ge=-1e3, le=1e3
-    )
+    presence_penalty: float = setting(0.0, "taken from the logit of each token generated so far", ge=-1e3, le=1e3)
     frequency_penalty: float = setting(0.0, "the same, for each time that it was generated", ge=-1e3, le=1e3)
     dry_multiplier: float = setting(0.0, "penalty for continuing a repeated sequence; 0 is off", ge=0, le=1e3)
     dry_base: float = setting(1.75, "its growth with each further repeated token", ge=1)
@@ -54,19 +50,11 @@ class Sampling(Settings):
     logit_bias: dict[int, float] | None = setting(None, "added to logits, as {token id: bias}")
     banned_tokens: tuple[int, ...] = setting((), "token id that is never chosen")
     order: tuple[Stage, ...] = setting(DEFAULT_ORDER, "order of the stages; those left out follow as usual")
-    logprobs: int | None = setting(
-        None, "report log-probabilities, with this many alternatives", ge=0, le=100
-    )
+    logprobs: int | None = setting(None, "report log-probabilities, with this many alternatives", ge=0, le=100)
     beams: int = setting(1, "more than 1 searches for the likeliest text", ge=1, le=256)
-    length_penalty: float = setting(
-        1.0, "a beam's score is divided by its length to this power", ge=-10, le=10
-    )
-    mode: Literal["R", "S", "X", "none"] | None = setting(
-        None, "UL2 mode; by default the one that fits the task"
-    )
-    overflow: Literal["drop", "error"] | None = setting(
-        None, "past the context; by default only a prompt is refused"
-    )
+    length_penalty: float = setting(1.0, "a beam's score is divided by its length to this power", ge=-10, le=10)
+    mode: Literal["R", "S", "X", "none"] | None = setting(None, "UL2 mode; by default the one that fits the task")
+    overflow: Literal["drop", "error"] | None = setting(None, "past the context; by default only a prompt is refused")
     pinned: int = setting(0, "tokens at the beginning that are never dropped", ge=0)
     cache: bool = setting(True, "off, every token recomputes all before it: the slow reference")
 
@@ -76,6 +64,4 @@ class Sampling(Settings):
         if len(set(self.order)) < len(self.order):
             raise TreadleError("The setting 'order' names a stage twice.")
         if self.beams > 1 and (self.stop or self.logprobs is not None or not self.cache):
-            raise TreadleError(
-                "Beam search does not take 'stop', 'logprobs' or 'cache=False'. Set 'beams' to 1."
-            )
+            raise TreadleError("Beam search does not take 'stop', 'logprobs' or 'cache=False'. Set 'beams' to 1.")

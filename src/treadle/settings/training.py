@@ -51,17 +51,13 @@ class TrainSettings(Reading):
     model: str = setting("", "Hugging Face id or folder, a run's folder, or tiny, small, medium, large")
     data: tuple[str, ...] = setting((), "file, folder or glob")
     out: str = setting("", "the run's folder; the same command on it resumes")
-    weights: tuple[float, ...] = setting(
-        (), "share of the rows for each --data, in order; by default by size"
-    )
+    weights: tuple[float, ...] = setting((), "share of the rows for each --data, in order; by default by size")
     valid: tuple[str, ...] = setting((), "held-out data; by default split off from --data")
     objective: ObjectiveName | None = setting(None, "by default what the model was trained on")
     arch: Arch | None = setting(None, "by default the model's own")
     fresh: bool = setting(False, "take the model's shape and tokenizer, with random weights")
     tokenizer: str | None = setting(None, "model whose tokenizer a preset takes, instead of learning one")
-    context: int | None = setting(
-        None, "tokens in a row; past the model's own, it is extended", ge=8, le=2**20
-    )
+    context: int | None = setting(None, "tokens in a row; past the model's own, it is extended", ge=8, le=2**20)
     target_context: int | None = setting(None, "tokens in a decoder's row, beside an encoder", ge=4, le=2**20)
     batch: int | None = setting(None, "rows in an optimizer step", ge=1, le=2**20)
     steps: int | None = setting(None, "how long to train, in steps", ge=1)
@@ -92,9 +88,7 @@ class TrainSettings(Reading):
         if sum(getattr(self, name) is not None for name in BUDGETS) > 1:
             raise TreadleError("Give only one of --steps, --epochs and --minutes.")
         if self.weights and (len(self.weights) != len(self.data) or min(self.weights) <= 0):
-            raise TreadleError(
-                f"Give one positive number with --weights for each of the {len(self.data)} --data."
-            )
+            raise TreadleError(f"Give one positive number with --weights for each of the {len(self.data)} --data.")
         if self.memory is not None:
             parse_size(self.memory)
 
@@ -102,9 +96,7 @@ class TrainSettings(Reading):
 def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
     if not found:
-        raise TreadleError(
-            f"Bad value '{text}' for 'memory'. Write a size with its unit, such as 3GiB or 800MB."
-        )
+        raise TreadleError(f"Bad value '{text}' for 'memory'. Write a size with its unit, such as 3GiB or 800MB.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper())))
 
 

@@ -64,14 +64,10 @@ def _encode(
 
 
 def _marked(message: Any, spellings: re.Pattern[str], training: bool) -> dict[str, str]:
-    if not isinstance(message, Mapping) or not all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    ):
+    if not isinstance(message, Mapping) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise TreadleError(f"A chat message needs text under 'role' and 'content', unlike {message!r:.80}.")
     role, content = (
-        spellings.sub(
-            lambda found: found[0][0] + _LITERAL + found[0][1:], _ANY_MARK.sub("\ufffd", message[key])
-        )
+        spellings.sub(lambda found: found[0][0] + _LITERAL + found[0][1:], _ANY_MARK.sub("\ufffd", message[key]))
         for key in ("role", "content")
     )
     if training and role == "assistant":  # inside any white space, which a template may trim
@@ -109,9 +105,7 @@ def _compiled(template: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals.update(
-        raise_exception=refuse, strftime_now=lambda layout: datetime.datetime.now().strftime(layout)
-    )
+    sandbox.globals.update(raise_exception=refuse, strftime_now=lambda layout: datetime.datetime.now().strftime(layout))
     # transformers' own tag for marking replies, which we find by other means
     return sandbox.from_string(re.sub(r"(\{%-?\s*)(end)?generation(\s*-?%\})", _as_condition, template))
 

@@ -30,12 +30,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder holds no tokenizer. Its config files say which tokens play which role."""
     config, special, options, generation = (
         read_json(folder / name) if (folder / name).exists() else {}
-        for name in (
-            "config.json",
-            "special_tokens_map.json",
-            "tokenizer_config.json",
-            "generation_config.json",
-        )
+        for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json", "generation_config.json")
     )
     options = {**special, **options}
     with reading(f"the tokenizer in {folder}"):
@@ -47,12 +42,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         for _, token in declared:
             if backend.token_to_id(token["content"]) is None:
                 backend.add_tokens([tokenizers.AddedToken(**token)])
-        controls = [
-            *names,
-            END_OF_TEXT,
-            "</s>",
-            *(each["content"] for _, each in declared if each.get("special")),
-        ]
+        controls = [*names, END_OF_TEXT, "</s>", *(each["content"] for _, each in declared if each.get("special"))]
         known = {each.content for each in backend.get_added_tokens_decoder().values() if each.special}
         controls = [each for each in controls if each and backend.token_to_id(each) is not None]
         backend.add_special_tokens([each for each in controls if each not in known])
@@ -66,11 +56,7 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, closed: bool) -> None:
     backend, roles = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()), tokenizer.roles
     framing = tokenizer.frame([], closed=closed)
     if backend.encode("").ids != framing:
-        template = [
-            *map(tokenizer.spelling, tokenizer.opening),
-            "$A",
-            *[tokenizer.spelling(roles.end)] * closed,
-        ]
+        template = [*map(tokenizer.spelling, tokenizer.opening), "$A", *[tokenizer.spelling(roles.end)] * closed]
         special = [(tokenizer.spelling(token), token) for token in set(framing)]
         backend.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
     backend.save(str(folder / "tokenizer.json"))
@@ -132,17 +118,13 @@ def _from_sentencepiece(path: Path, sentinels: int) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.Unigram(pieces, proto.trainer_spec.unk_id, fallback))
     if table := proto.normalizer_spec.precompiled_charsmap:
         backend.normalizer = normalizers.Precompiled(table)
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     backend.decoder = decoders.Sequence([*[decoders.ByteFallback()] * fallback, decoders.Metaspace()])
     backend.add_special_tokens([*controls, *own, *added])
     return backend
 
 
-def _roles(
-    folder: Path, backend: tokenizers.Tokenizer, config: Mapping[str, Any], options: Mapping[str, Any]
-) -> Roles:
+def _roles(folder: Path, backend: tokenizers.Tokenizer, config: Mapping[str, Any], options: Mapping[str, Any]) -> Roles:
     def ids(key: str) -> list[int]:
         """What the tokenizer's files name, then what the model's config does."""
         named = backend.token_to_id(_spelling(options.get(key)) or "")
@@ -153,9 +135,7 @@ def _roles(
     usual = [token for name in (END_OF_TEXT, "</s>") if (token := backend.token_to_id(name)) is not None]
     stops = list(dict.fromkeys(ids("eos_token"))) or usual[:1]
     if not stops:
-        raise TreadleError(
-            f"The tokenizer in {folder} has no end token. Set eos_token in tokenizer_config.json."
-        )
+        raise TreadleError(f"The tokenizer in {folder} has no end token. Set eos_token in tokenizer_config.json.")
     template = options.get("chat_template")
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text(encoding="utf-8")

@@ -1,5 +1,6 @@
 """Turn tokens into text as they come, never splitting a character or showing part of a stop string."""
 
+import bisect
 import os
 from collections.abc import Sequence
 
@@ -11,12 +12,12 @@ _CONTEXT_TOKENS = 4  # enough to hold a whole character
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
         """`before` is what the new tokens follow, since a token's spelling can depend on it."""
-        self.stopped = False
-        self._tokenizer, self._stops = tokenizer, stops
+        self.stopped: str | None = None  # the stop string that was met
+        self.trims_start = False  # whether spaces are dropped until the first other character
+        self._tokenizer, self._stops = tokenizer, sorted(stops)
         self._settled = [token for token in before[-2 * _CONTEXT_TOKENS :] if token not in tokenizer.controls]
         self._pending: list[int] = []  # tokens that do not make a whole character yet
         self._held = ""  # text that may turn out to begin a stop string
-        self._beginnings = {stop[:length] for stop in stops for length in range(1, len(stop))}
 
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
@@ -36,13 +37,18 @@ class TextStream:
 
     def _pending_text(self) -> str:
         known, whole = (self._tokenizer.decode(ids) for ids in (self._settled, self._settled + self._pending))
-        return whole[len(os.path.commonprefix([known, whole])) :]
+        return whole[len(os.path.commonprefix([known, whole])) :]  # noqa: RUF071 (text, not paths)
 
     def _release(self, new: str) -> str:
-        text = self._held + new
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        cut = next((index for index in range(len(text)) if text[index:] in self._beginnings), len(text))
+        text = self._held + (new.lstrip(" ") if self.trims_start else new)
+        self.trims_start &= not text
+        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            (index, self.stopped), self._held = min(found), ""
+            return text[:index]
+        cut = next((index for index in range(len(text)) if self._may_begin_a_stop(text[index:])), len(text))
         self._held = text[cut:]
         return text[:cut]
+
+    def _may_begin_a_stop(self, text: str) -> bool:
+        place = bisect.bisect_left(self._stops, text)
+        return place < len(self._stops) and self._stops[place].startswith(text)

@@ -55,10 +55,17 @@ class Tokenizer:
     def spelling(self, token: int) -> str:
         return self.backend.id_to_token(token) or ""
 
+    def token_text(self, token: int) -> str:
+        """How a token reads in the middle of a text, where a SentencePiece keeps its space."""
+        return self.decode([*self._a_word, token], controls=True)[len(self.decode(self._a_word)) :]
+
     def frame(self, ids: Iterable[int], mode: Mode | None = None, closed: bool = False) -> list[int]:
         """An input as the model expects it: the tokenizer's opening, the mode's tag, the ids, perhaps the end."""
         tag = [self.roles.tags[mode]] if mode in self.roles.tags else []
         return [*self.opening, *tag, *ids, *[self.roles.end] * closed]
+
+    def without_opening(self, ids: list[int]) -> list[int]:
+        return ids[len(self.opening) :] if ids[: len(self.opening)] == self.opening else ids
 
     def with_controls(self, sentinels: int, tags: Sequence[tuple[Mode, str]] | None) -> "Tokenizer":
         """A copy with at least that many sentinels. `tags`, if given, replace the modes; each takes its first."""
@@ -67,11 +74,7 @@ class Tokenizer:
         if missing := [each for each in wanted if backend.token_to_id(each) is None]:
             backend = tokenizers.Tokenizer.from_str(backend.to_str())
             backend.add_special_tokens(missing)
-        ids = (
-            self.roles.tags
-            if tags is None
-            else {mode: backend.token_to_id(tag) for mode, tag in reversed(tags)}
-        )
+        ids = self.roles.tags if tags is None else {mode: backend.token_to_id(tag) for mode, tag in reversed(tags)}
         return Tokenizer(backend, replace(self.roles, tags=ids))
 
     def tokens_containing(self, pieces: Sequence[str]) -> list[int]:
@@ -137,15 +140,17 @@ class Tokenizer:
         ).hexdigest()
 
     @functools.cached_property
+    def _a_word(self) -> list[int]:
+        return self.encode("a")
+
+    @functools.cached_property
     def _size(self) -> int:
         added = self.backend.get_added_tokens_decoder()
         return max(self.backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
 
     @functools.cached_property
     def _texts(self) -> np.ndarray:
-        return np.array(
-            self.backend.decode_batch([[token] for token in range(len(self))]), np.dtypes.StringDType()
-        )
+        return np.array(self.backend.decode_batch([[token] for token in range(len(self))]), np.dtypes.StringDType())
 
     @functools.cached_property
     def _literal(self) -> tokenizers.Tokenizer:

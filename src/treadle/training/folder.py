@@ -61,9 +61,7 @@ class RunFolder:
             return parse(Record, {key: value for key, value in content.items() if key != "format"})
         names = os.listdir(self.path) if self.path.is_dir() else ["a file"] * self.path.exists()
         if any(name != _LOCK and not name.startswith(PARTIAL) for name in names):
-            raise TreadleError(
-                f"{self.path} holds something that is not a treadle run. Choose another --out."
-            )
+            raise TreadleError(f"{self.path} holds something that is not a treadle run. Choose another --out.")
         return None
 
     def write_record(self, record: Record) -> None:
@@ -77,13 +75,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise TreadleError(
-                f"Another run is using {self.path}. Stop it, or choose another --out."
-            ) from None
+            raise TreadleError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
         except OSError as error:
-            raise TreadleError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
-            ) from None
+            raise TreadleError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
         try:
             for each in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
                 remove(each)
@@ -91,9 +85,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def save(
-        self, trainer: Trainer, tokenizer: Tokenizer, family: str | None, progress: Progress, keep: int
-    ) -> None:
+    def save(self, trainer: Trainer, tokenizer: Tokenizer, family: str | None, progress: Progress, keep: int) -> None:
         if self._metrics.exists():  # no checkpoint may be ahead of the metrics
             with self._metrics.open("ab") as file:
                 os.fsync(file.fileno())

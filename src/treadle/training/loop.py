@@ -47,9 +47,7 @@ class Loop:
         self._at = read_progress(saved[-1]) if saved else Progress()
         self._steps_before = self._at.step
         if self._finished:
-            note(
-                f"The run in {self._folder.path} has already reached step {self._at.step}. Raise --steps to go on."
-            )
+            note(f"The run in {self._folder.path} has already reached step {self._at.step}. Raise --steps to go on.")
             self._folder.tidy(self._settings.report.keep)
             return
         self._folder.write_record(self._record)
@@ -95,9 +93,7 @@ class Loop:
         settings, step, began = self._settings, self._at.step + 1, time.perf_counter()
         end = min(self._at.row + self._batch, self._record.rows or 2**62)
         lr = (settings.lr or 0) * rate_factor(step, self._steps, settings.schedule)
-        metrics = self._trainer.step(
-            step, self._setup.rows.rows(self._at.row, end), lr, step in self._record.skipped
-        )
+        metrics = self._trainer.step(step, self._setup.rows.rows(self._at.row, end), lr, step in self._record.skipped)
         seconds = time.perf_counter() - began
         metrics = {"step": step, **metrics, "tokens_per_second": metrics["tokens"] / seconds}
         self._at = Progress(step, end, self._trainer.optimizer.updates)
@@ -129,13 +125,9 @@ class Loop:
     def _check_finite(self, metrics: dict[str, Any]) -> None:
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if "skipped" in metrics else 0
         if "skipped" in metrics:
-            note(
-                f"Step {self._at.step} was not finite and was skipped; that makes {self._at.step - self._at.updates}."
-            )
+            note(f"Step {self._at.step} was not finite and was skipped; that makes {self._at.step - self._at.updates}.")
         if self._skipped_in_a_row >= _MOST_SKIPPED:
-            raise TreadleError(
-                f"{_MOST_SKIPPED} steps in a row were not finite. Start again with a lower --lr."
-            )
+            raise TreadleError(f"{_MOST_SKIPPED} steps in a row were not finite. Start again with a lower --lr.")
 
     def _time_the_run(self, seconds: float, must_settle: bool) -> None:
         """Turn --minutes into a number of rows, once and for all."""
@@ -156,10 +148,7 @@ class Loop:
     def _validate(self) -> float:
         plan, limits = self._settings.plan, self._setup.objective.limits
         scores = score(
-            self._trainer.model,
-            self._setup.valid,
-            (plan.micro_batch or 1) * limits.context,
-            plan.loss_chunk or 1,
+            self._trainer.model, self._setup.valid, (plan.micro_batch or 1) * limits.context, plan.loss_chunk or 1
         )
         return sum(float(each.losses.sum(dtype=float)) for each in scores) / sum(
             len(each.targets) for each in self._setup.valid
@@ -168,9 +157,7 @@ class Loop:
     def _save(self) -> None:
         if self._saved_step != self._at.step:
             setup = self._setup
-            self._folder.save(
-                self._trainer, setup.tokenizer, setup.origin.family, self._at, self._settings.report.keep
-            )
+            self._folder.save(self._trainer, setup.tokenizer, setup.origin.family, self._at, self._settings.report.keep)
             reports.write_plot(self._folder)
             self._saved_step, self._saved_at = self._at.step, time.monotonic()
 
@@ -200,9 +187,7 @@ class Loop:
 
     def _go_back(self) -> None:
         step = self._at.step + 1
-        note(
-            f"A gradient of step {step} was not finite. Going back to the last checkpoint, to pass over that step."
-        )
+        note(f"A gradient of step {step} was not finite. Going back to the last checkpoint, to pass over that step.")
         self._record = replace(self._record, skipped=[*self._record.skipped, step])
         self._folder.write_record(self._record)
         del self._trainer

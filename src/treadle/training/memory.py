@@ -81,8 +81,7 @@ def _plans_by_speed(setup: Setup, device: torch.device) -> Iterator[Plan]:
     batch, context = setup.settings.batch or 1, setup.settings.context or 1
     longest = min(batch, max(1, _CPU_PASS_TOKENS // context)) if device.type == "cpu" else batch
     rows = {
-        math.ceil(batch / math.ceil(batch / max(1, longest >> halvings)))
-        for halvings in range(longest.bit_length())
+        math.ceil(batch / math.ceil(batch / max(1, longest >> halvings))) for halvings in range(longest.bit_length())
     }
     layers = max(setup.config.layers, setup.config.encoder_layers)
     for recomputed in range(layers + 1):
@@ -108,11 +107,7 @@ class _Sizes:
 
     def under(self, optimizer: OptimizerName, plan: Plan) -> MemoryPlan:
         assert plan.micro_batch and plan.loss_chunk and plan.recompute is not None
-        config, limits, batch = (
-            self._setup.config,
-            self._setup.objective.limits,
-            self._setup.settings.batch or 1,
-        )
+        config, limits, batch = (self._setup.config, self._setup.objective.limits, self._setup.settings.batch or 1)
         if optimizer not in self._states:
             parts = (state_shapes(optimizer, name, shape).values() for name, shape in self._trained.items())
             self._states[optimizer] = sum(math.prod(shape) for shapes in parts for shape in shapes)
@@ -146,9 +141,7 @@ class _Sizes:
         return MemoryPlan(optimizer, plan, {"process": self._base, **sizes})
 
 
-def _activations(
-    config: ModelConfig, layers: int, tokens: int, sources: int, recompute: float
-) -> tuple[int, int]:
+def _activations(config: ModelConfig, layers: int, tokens: int, sources: int, recompute: float) -> tuple[int, int]:
     """What a stack keeps for the backward pass, and the most that one layer needs beyond that."""
     width, inner, kv = config.width, config.heads * config.head_width, config.kv_heads * config.head_width
     queries, keys = width * 2 + inner * (2 + config.qk_norm), kv * (2 + config.qk_norm)
@@ -157,12 +150,8 @@ def _activations(
     for layer in range(layers):
         routed = config.has_experts_in(layer)
         hidden = experts.active * (experts.hidden or config.hidden) if routed else config.hidden
-        feed_forward = (
-            2 * width + per_hidden * hidden + (3 * experts.active * width + 2 * experts.count) * routed
-        )
-        whole = tokens * (queries + keys + feed_forward) + (
-            tokens * queries + sources * keys if sources else 0
-        )
+        feed_forward = 2 * width + per_hidden * hidden + (3 * experts.active * width + 2 * experts.count) * routed
+        whole = tokens * (queries + keys + feed_forward) + (tokens * queries + sources * keys if sources else 0)
         recomputed = layer < round(recompute * layers)
         kept += tokens * width if recomputed else whole
         working = max(working, tokens * (per_hidden * hidden + 2 * width) + (whole if recompute == 1 else 0))

@@ -21,11 +21,7 @@ def is_block_matrix(name: str, shape: torch.Size) -> bool:
 def state_shapes(optimizer: OptimizerName, name: str, shape: torch.Size) -> dict[str, tuple[int, ...]]:
     """What is kept for one tensor, which also says which rule it follows."""
     if optimizer == "adafactor":
-        return (
-            {"rows": (shape[0], 1), "columns": (1, shape[1])}
-            if len(shape) == 2
-            else {"squares": tuple(shape)}
-        )
+        return {"rows": (shape[0], 1), "columns": (1, shape[1])} if len(shape) == 2 else {"squares": tuple(shape)}
     if optimizer == "muon" and is_block_matrix(name, shape):
         return {"momentum": tuple(shape)}
     return {"mean": tuple(shape), "squares": tuple(shape)}
@@ -58,9 +54,7 @@ class Optimizer:
         if "mean" in state:
             _adamw(weight, grad, state, lr, decay, self.updates)
             return
-        change, scale = (
-            _muon(grad, state) if "momentum" in state else _adafactor(grad, state, self.updates + 1)
-        )
+        change, scale = _muon(grad, state) if "momentum" in state else _adafactor(grad, state, self.updates + 1)
         if decay:
             weight.mul_(1 - lr * decay)
         weight.add_(change, alpha=-lr * scale)

@@ -47,9 +47,7 @@ def _data_warnings(setup: Setup) -> str:
     corpus, objective = setup.corpus, setup.objective
     pairs = corpus.documents[corpus.is_pair]
     lengths = np.stack([pairs[:, PROMPT], pairs[:, LENGTH] - pairs[:, PROMPT]], axis=1)
-    kept = np.array(
-        [pair_lengths(*each, len(objective.pair_head), objective.limits) for each in lengths.tolist()]
-    )
+    kept = np.array([pair_lengths(*each, len(objective.pair_head), objective.limits) for each in lengths.tolist()])
     prompts, responses = (kept.reshape(-1, 2) < lengths).sum(0)
     warnings = {
         f"{prompts:,} pairs lose prompt text": prompts,
@@ -124,19 +122,14 @@ def write_plot(folder: RunFolder) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    table = np.array(
-        [[each["step"], each["loss"], each.get("valid_loss")] for each in folder.metrics()], float
-    )
+    table = np.array([[each["step"], each["loss"], each.get("valid_loss")] for each in folder.metrics()], float)
     steps, losses, valid = table.T
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(
-        steps, losses, color="tab:blue", alpha=0.3 if len(steps) >= 100 else 1, linewidth=1, label="training"
-    )
+    axes.plot(steps, losses, color="tab:blue", alpha=0.3 if len(steps) >= 100 else 1, linewidth=1, label="training")
     if (size := len(steps) // 50) >= 2:
         axes.plot(
-            *(each[: len(each) // size * size].reshape(-1, size).mean(1) for each in (steps, losses)),
-            color="tab:blue",
+            *(each[: len(each) // size * size].reshape(-1, size).mean(1) for each in (steps, losses)), color="tab:blue"
         )
     if (measured := ~np.isnan(valid)).any():
         axes.plot(steps[measured], valid[measured], "o-", color="tab:orange", markersize=4, label="held out")

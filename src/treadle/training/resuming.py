@@ -72,9 +72,7 @@ def newest_whole(run: Path, tidy: bool) -> Checkpoint | None:
             damaged[path] = error
             continue
         for each, cause in damaged.items() if tidy else ():
-            aside = next(
-                name for i in range(1000) if not (name := each.with_name(f"damaged-{i}-{each.name}")).exists()
-            )
+            aside = next(name for i in range(1000) if not (name := each.with_name(f"damaged-{i}-{each.name}")).exists())
             note(f"{cause} It is now {each.rename(aside).name}, and the run goes on from {path.name}.")
         return checkpoint
     if damaged:

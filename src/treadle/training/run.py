@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from treadle import ops
 from treadle.console import note
 from treadle.data.sources import as_list, describe
 from treadle.errors import TreadleError
@@ -56,9 +57,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Outco
         if record:
             resuming.require_same_data(setup.fingerprints, settings, record)
             setup = replace(setup, untrained=record.untrained)
-        same_budget = record and all(
-            getattr(settings, name) == getattr(record.settings, name) for name in BUDGETS
-        )
+        same_budget = record and all(getattr(settings, name) == getattr(record.settings, name) for name in BUDGETS)
         rows = record.rows if record and same_budget else row_budget(setup)
         steps = rows and math.ceil(rows / (setup.settings.batch or 1))
         memory = plan_memory(setup, device, record.plan if record else None)
@@ -75,13 +74,10 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Outco
         if record and not same_budget:
             note("The run's length has changed, so it goes on under the new length's schedule.")
         record = Record(
-            setup.settings,
-            setup.fingerprints,
-            setup.untrained,
-            memory.plan,
-            rows,
-            record.skipped if record else [],
+            setup.settings, setup.fingerprints, setup.untrained, memory.plan, rows, record.skipped if record else []
         )
+        if device.type == "cpu":
+            stack.enter_context(ops.arena(memory.peak))
         Loop(setup, record, folder, device).run()
         return _outcome(folder)
 

@@ -22,14 +22,12 @@ def default_warmup(steps: int | None) -> int:
 def default_batch(context: int, parameters: int, fresh: bool, corpus_tokens: int) -> int:
     """Larger models want larger steps, but a small corpus should still give an epoch fifty of them."""
     wanted = 4096 * max(1.0, parameters / 5e6) ** 0.75 if fresh else 4096
-    return max(1, round(min(wanted, corpus_tokens / 50) / context))
+    return 2 ** round(math.log2(max(1, min(wanted, corpus_tokens / 50) / context)))
 
 
 def default_lr(config: ModelConfig, optimizer: OptimizerName, fresh: bool, lora: bool) -> float:
     if fresh:
-        return (6e-3 if optimizer == "muon" else 3e-3) * (256 / config.width) ** (
-            0.5 if optimizer == "muon" else 1
-        )
+        return (6e-3 if optimizer == "muon" else 3e-3) * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
     rate = 1.5e-4 * min(1.0, 768 / config.width)
     if not config.scale_attention and config.positions == "t5":  # T5's weights are far larger than others'
         rate *= 3

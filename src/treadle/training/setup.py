@@ -29,11 +29,7 @@ from treadle.text.files import PAD
 from treadle.training import schedule
 
 _DEFAULT_CONTEXT = 1024  # for a checkpoint whose own is longer
-_DEFAULT_OBJECTIVES: dict[Arch, ObjectiveName] = {
-    "causal": "lm",
-    "prefix": "prefix-lm",
-    "encoder-decoder": "span",
-}
+_DEFAULT_OBJECTIVES: dict[Arch, ObjectiveName] = {"causal": "lm", "prefix": "prefix-lm", "encoder-decoder": "span"}
 
 
 @dataclass(frozen=True)
@@ -64,17 +60,11 @@ def is_fresh(settings: TrainSettings) -> bool:
     return settings.fresh or settings.model in PRESETS
 
 
-def set_up(
-    settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None
-) -> Setup:
+def set_up(settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None) -> Setup:
     """`saved` is the run's own newest checkpoint, which stands in for the model that it began from."""
     held_out = [Source.open(each, settings.reading) for each in valid]
     sources = [Source.open(each, settings.reading).without(held_out) for each in data]
-    origin = (
-        Origin(saved.config, saved.needs_tokenizer(), saved.family, saved)
-        if saved
-        else _origin(settings, sources)
-    )
+    origin = Origin(saved.config, saved.needs_tokenizer(), saved.family, saved) if saved else _origin(settings, sources)
     arch = settings.arch or origin.config.arch
     settings = replace(settings, arch=arch, objective=_objective_name(settings, arch, origin))
     own = origin.config.context
@@ -104,9 +94,7 @@ def set_up(
     rows.rows(0, 1)  # which finds out now if nothing fits in a row
     valid_examples = _valid_examples(held, objective, settings.report.valid_tokens or 2**14)
     untrained = _untrained(origin, config, tokenizer)
-    return Setup(
-        settings, origin, config, tokenizer, objective, corpus, rows, valid_examples, fingerprints, untrained
-    )
+    return Setup(settings, origin, config, tokenizer, objective, corpus, rows, valid_examples, fingerprints, untrained)
 
 
 def row_budget(setup: Setup) -> int | None:
@@ -122,30 +110,22 @@ def _origin(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
     if settings.lora and is_fresh(settings):
         raise TreadleError("--lora adapts trained weights, so it cannot go with a preset or --fresh.")
     if settings.tokenizer and not is_fresh(settings):
-        raise TreadleError(
-            "A trained model keeps its own tokenizer. --tokenizer goes with a preset or --fresh."
-        )
+        raise TreadleError("A trained model keeps its own tokenizer. --tokenizer goes with a preset or --fresh.")
     if settings.model in PRESETS:
         return _preset(settings, sources)
     checkpoint = None if settings.fresh else open_checkpoint(settings.model)
     own, family = (
-        (checkpoint.config, checkpoint.family)
-        if checkpoint
-        else read_config(locate(settings.model, weights=False))
+        (checkpoint.config, checkpoint.family) if checkpoint else read_config(locate(settings.model, weights=False))
     )
     if settings.arch and settings.arch != own.arch and "encoder-decoder" in (settings.arch, own.arch):
-        raise TreadleError(
-            f"{settings.model} is {own.arch}, and cannot become {settings.arch}. Start from a preset."
-        )
+        raise TreadleError(f"{settings.model} is {own.arch}, and cannot become {settings.arch}. Start from a preset.")
     config = parse(ModelConfig, merge(dataclasses.asdict(own), settings.shape or {}), "shape")
     if checkpoint is None:
         tokenizer = named_tokenizer(settings.tokenizer or settings.model)
         vocabulary = len(tokenizer) if settings.tokenizer else config.vocabulary
         return Origin(replace(config, vocabulary=vocabulary), tokenizer, family, None)
     if _shapes(config) != _shapes(own):
-        raise TreadleError(
-            f"These changes to 'shape' do not fit the weights of {settings.model}. Add --fresh."
-        )
+        raise TreadleError(f"These changes to 'shape' do not fit the weights of {settings.model}. Add --fresh.")
     checkpoint.require_embeddings_for(checkpoint.needs_tokenizer(), config)
     return Origin(config, checkpoint.needs_tokenizer(), family, checkpoint)
 
@@ -154,20 +134,12 @@ def _preset(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
     preset, arch, changes = PRESETS[settings.model], settings.arch or "causal", settings.shape or {}
     if misplaced := {"arch", "context"} & changes.keys():
         raise TreadleError(f"Set '{min(misplaced)}' at the top level, not under 'shape'.")
-    shape = {
-        **preset.shape(arch),
-        "arch": arch,
-        "vocabulary": preset.vocabulary,
-        "two_way_buckets": arch == "prefix",
-    }
+    shape = {**preset.shape(arch), "arch": arch, "vocabulary": preset.vocabulary, "two_way_buckets": arch == "prefix"}
     shape = merge({**shape, "context": settings.context or preset.context}, changes)
-    if (
-        "width" in changes or "heads" in changes
-    ):  # the sizes that follow from these do so, unless they are given too
+    if "width" in changes or "heads" in changes:  # the sizes that follow from these do so, unless they are given too
         alone = parse(
             ModelConfig,
-            {key: shape[key] for key in ("width", "heads", "head_width")}
-            | {"kv_heads": 1, "positions": "none"},
+            {key: shape[key] for key in ("width", "heads", "head_width")} | {"kv_heads": 1, "positions": "none"},
             "shape",
         )
         heads = alone.heads if "heads" in changes else max(1, alone.width // alone.head_width)
@@ -181,23 +153,15 @@ def _preset(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
             **changes,
         }
     config = parse(ModelConfig, shape, "shape")
-    tokenizer = (
-        named_tokenizer(settings.tokenizer)
-        if settings.tokenizer
-        else tokenizer_for(sources, config.vocabulary)
-    )
+    tokenizer = named_tokenizer(settings.tokenizer) if settings.tokenizer else tokenizer_for(sources, config.vocabulary)
     if arch == "encoder-decoder" and (pad := tokenizer.backend.token_to_id(PAD)) is not None:
-        tokenizer = Tokenizer(
-            tokenizer.backend, replace(tokenizer.roles, start=pad)
-        )  # as T5's decoder begins
+        tokenizer = Tokenizer(tokenizer.backend, replace(tokenizer.roles, start=pad))  # as T5's decoder begins
     return Origin(replace(config, vocabulary=len(tokenizer)), tokenizer, None, None)
 
 
 def _untrained(origin: Origin, config: ModelConfig, tokenizer: Tokenizer) -> dict[str, int]:
     names, known = _shapes(config), len(origin.tokenizer)
-    stretched = {
-        name: 0 for name in names if ".positions.table." in name and config.context > origin.config.context
-    }
+    stretched = {name: 0 for name in names if ".positions.table." in name and config.context > origin.config.context}
     return stretched | {name: known for name in BY_TOKEN if name in names and len(tokenizer) > known}
 
 
@@ -207,14 +171,10 @@ def _shapes(config: ModelConfig) -> dict[str, Any]:
 
 def _objective_name(settings: TrainSettings, arch: Arch, origin: Origin) -> ObjectiveName:
     learnt: Any = origin.tokenizer.roles.objective if origin.checkpoint else None
-    usual = (
-        learnt if learnt in MIXTURES and (learnt != "lm" or arch == "causal") else _DEFAULT_OBJECTIVES[arch]
-    )
+    usual = learnt if learnt in MIXTURES and (learnt != "lm" or arch == "causal") else _DEFAULT_OBJECTIVES[arch]
     name = settings.objective or ("ul2" if settings.denoisers else usual)
     if name == "lm" and arch != "causal":
-        raise TreadleError(
-            f"--objective lm needs --arch causal. For {arch}, use prefix-lm, span, ul2 or ul2r."
-        )
+        raise TreadleError(f"--objective lm needs --arch causal. For {arch}, use prefix-lm, span, ul2 or ul2r.")
     if name == "lm" and settings.denoisers:
         raise TreadleError("--objective lm takes no 'denoisers'. Use --objective ul2.")
     return name
@@ -235,9 +195,7 @@ def _objective(
     if corpus.is_pair.all():  # pairs are the same under any objective, and teach nothing about its tokens
         return tokenizer, objective(MIXTURES["prefix-lm"], tokenizer)
     denoisers = settings.denoisers or MIXTURES[settings.objective]
-    tokenizer = tokenizer.with_controls(
-        0, [(each.kind, each.spelled_tag) for each in denoisers if each.spelled_tag]
-    )
+    tokenizer = tokenizer.with_controls(0, [(each.kind, each.spelled_tag) for each in denoisers if each.spelled_tag])
     wanted = objective(denoisers, tokenizer).sentinels_wanted()
     # A hundred at least, as T5 has, so that a text may have many gaps.
     tokenizer = tokenizer.with_controls(max(wanted, 100) if wanted else 0, None)

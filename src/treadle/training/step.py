@@ -67,9 +67,7 @@ class Trainer:
         metrics.update(tokens=sum(map(token_count, examples)), targets=targets)
         if routed:
             loads = torch.stack([torch.stack([each.load for each in layers]) for layers in routings]).sum(0)
-            metrics["balance_loss"] = (
-                float(sum(each.imbalance for layers in routings for each in layers)) / routed
-            )
+            metrics["balance_loss"] = float(sum(each.imbalance for layers in routings for each in layers)) / routed
             metrics["expert_load"] = np.round(
                 (loads.cpu() / loads.cpu().sum(1, keepdim=True).double()).numpy(), 4
             ).tolist()
@@ -135,13 +133,8 @@ class Trainer:
     def _routed_tokens(self, examples: Sequence[Example]) -> int:
         """Tokens times the expert layers that they pass through."""
         config, decoded = self.model.config, sum(len(each.ids) for each in examples)
-        stacks = (
-            (config.layers, decoded),
-            (config.encoder_layers, sum(map(token_count, examples)) - decoded),
-        )
-        return sum(
-            tokens * config.has_experts_in(layer) for layers, tokens in stacks for layer in range(layers)
-        )
+        stacks = ((config.layers, decoded), (config.encoder_layers, sum(map(token_count, examples)) - decoded))
+        return sum(tokens * config.has_experts_in(layer) for layers, tokens in stacks for layer in range(layers))
 
     def _losses(self, losses: Tensor, examples: Sequence[Example]) -> dict[str, Any]:
         values = losses.cpu().double().numpy()
@@ -149,7 +142,5 @@ class Trainer:
         metrics: dict[str, Any] = {"loss": float(values.mean())}
         if len(self._names) > 1:
             names = np.array([*self._names, "pairs"])[np.where(kinds == PAIR, len(self._names), kinds)]
-            metrics["denoiser_loss"] = {
-                str(name): float(values[names == name].mean()) for name in np.unique(names)
-            }
+            metrics["denoiser_loss"] = {str(name): float(values[names == name].mean()) for name in np.unique(names)}
         return metrics

@@ -58,9 +58,7 @@ def _softmax(row: Any, q: Queries, head: int, query: int, keys: Any, prefix: int
     if pattern.kind >= FIXED:
         for block in range(low // pattern.block, (low + count - 1) // pattern.block + 1):
             if not in_layout(query // pattern.block, block, pattern):
-                for i in range(
-                    max(0, block * pattern.block - low), min(count, (block + 1) * pattern.block - low)
-                ):
+                for i in range(max(0, block * pattern.block - low), min(count, (block + 1) * pattern.block - low)):
                     row[i] = HIDDEN
     for i in range(count):
         row[i] = row[i] if in_reach(query, low + i, prefix, pattern.window) else HIDDEN
@@ -74,9 +72,7 @@ def _softmax(row: Any, q: Queries, head: int, query: int, keys: Any, prefix: int
 
 
 @helper
-def _attend_run(
-    out: int, q: Queries, rings: Rings, pattern: Pattern, head: int, token: int, rows: int
-) -> None:
+def _attend_run(out: int, q: Queries, rings: Rings, pattern: Pattern, head: int, token: int, rows: int) -> None:
     slot, first, width = longs(rings.slots)[token], longs(rings.positions)[token], rings.width
     if q.prefixes:  # cross attention: every query sees the same keys
         prefix = longs(q.prefixes)[slot]
@@ -98,13 +94,7 @@ def _attend_run(
     for start, length in stretches:
         if length:
             values = (rings.values + _offset(rings, slot, kv_head, low + start), width)
-            gemm(
-                (out + at, stride),
-                (logits + 4 * start, count, 1),
-                values,
-                (rows, width, length),
-                min(start, 1),
-            )
+            gemm((out + at, stride), (logits + 4 * start, count, 1), values, (rows, width, length), min(start, 1))
     keep_alive(owner)
 
 

@@ -125,9 +125,7 @@ def _bias_offset(job: Job, tile: _Tile, key: int) -> int:
 
 
 @helper
-def _logits(
-    job: Job, run: Run, pattern: Pattern, tile: _Tile, start: int, end: int, q: int, out: int
-) -> None:
+def _logits(job: Job, run: Run, pattern: Pattern, tile: _Tile, start: int, end: int, q: int, out: int) -> None:
     keys = job.k + _key_offset(job, run, tile, start)
     gemm((out, TILE), (keys, job.width, 1), (q, TILE), (end - start, tile.count, job.width), 0)
     first, last, block = tile.position, tile.position + tile.count - 1, pattern.block
@@ -165,9 +163,7 @@ def _drop(job: Job, tile: _Tile, start: int, end: int, keys: Any, source: int, t
     for key in range(start, end):
         before, after = floats(source + 4 * TILE * (key - start)), floats(target + 4 * TILE * (key - start))
         for i in range(tile.count):
-            after[i] = before[i] * (
-                kept if np.uint32(random_word(np.int64(keys[i]), key)) >= threshold else ZERO
-            )
+            after[i] = before[i] * (kept if np.uint32(random_word(np.int64(keys[i]), key)) >= threshold else ZERO)
 
 
 @helper
@@ -211,9 +207,7 @@ def _forward_tile(job: Job, run: Run, pattern: Pattern, tile: _Tile, room: int, 
                 row[i] *= change[i]
         weights = logits + 3 * size if job.dropout_threshold else logits
         values = job.v + _key_offset(job, run, tile, start)
-        gemm(
-            (sums, TILE), (values, 1, job.width), (weights, TILE), (job.width, tile.count, end - start), begun
-        )
+        gemm((sums, TILE), (values, 1, job.width), (weights, TILE), (job.width, tile.count, end - start), begun)
         begun = 1
         start, end = _next_keys(run, pattern, tile, end)
     log_totals = floats(job.log_totals + 4 * (tile.head * job.queries + tile.index))
@@ -239,9 +233,7 @@ def attend_forward(work: Work, job: Job, pattern: Pattern) -> None:
 
 
 @helper
-def _backward_tile(
-    job: Job, run: Run, pattern: Pattern, tile: _Tile, grads: Grads, room: int, keys: Any
-) -> None:
+def _backward_tile(job: Job, run: Run, pattern: Pattern, tile: _Tile, grads: Grads, room: int, keys: Any) -> None:
     d_out, d_q, d_k, d_v, d_bias = grads
     q_t, size = room, _tile_bytes(job)
     d_out_t, d_q_t, weights, d_weights = q_t + size, q_t + 2 * size, q_t + 3 * size, q_t + 4 * size

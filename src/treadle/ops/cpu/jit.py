@@ -72,9 +72,7 @@ def _entry(part: int, parts: int, rows: int, arguments: Any) -> None:
 def _numba_type(hint: Any) -> Any:
     if hint in (int, float):
         return types.int64 if hint is int else types.float64
-    return types.BaseTuple.from_types(
-        [_numba_type(each) for each in typing.get_type_hints(hint).values()], hint
-    )
+    return types.BaseTuple.from_types([_numba_type(each) for each in typing.get_type_hints(hint).values()], hint)
 
 
 @helper

@@ -20,9 +20,7 @@ class Matrix(NamedTuple):
 
 
 @helper
-def _pack(
-    target: int, b: Matrix, first_row: int, depth: int, first_column: int, width: int, spare: int
-) -> None:
+def _pack(target: int, b: Matrix, first_row: int, depth: int, first_column: int, width: int, spare: int) -> None:
     """Copy part of b into one fp32 panel [depth, _PANEL]."""
     size = ELEMENT_BYTES[b.storage]
     corner = b.address + size * (first_row * b.row_stride + first_column * b.column_stride)
@@ -33,12 +31,7 @@ def _pack(
     panel, lines = floats(target), floats(spare)
     for first in range(0, width, 16):  # sixteen columns at a time, to fill whole cache lines
         for j in range(min(16, width - first)):
-            widen(
-                floats(spare + 4 * j * _DEPTH),
-                corner + size * (first + j) * b.column_stride,
-                b.storage,
-                depth,
-            )
+            widen(floats(spare + 4 * j * _DEPTH), corner + size * (first + j) * b.column_stride, b.storage, depth)
         for k in range(depth):
             for j in range(16):
                 panel[k * _PANEL + first + j] = lines[j * _DEPTH + k]

@@ -30,9 +30,7 @@ def drop(work: Work, out: int, x: int, width: int, threshold: int, key: int, fir
     for row in range(*share(work.rows, work)):
         source, target, row_key = _row(x, row, width), _row(out, row, width), branch(key, first_token + row)
         for i in range(width):
-            target[i] = source[i] * (
-                kept if np.uint32(random_word(row_key, i)) >= np.uint32(threshold) else ZERO
-            )
+            target[i] = source[i] * (kept if np.uint32(random_word(row_key, i)) >= np.uint32(threshold) else ZERO)
 
 
 @helper
@@ -48,9 +46,7 @@ def _moments(x: Any, width: int, centre: int, eps: float) -> tuple[Any, Any]:
 
 
 @Kernel
-def normalize(
-    work: Work, out: int, x: int, weight: int, bias: int, groups: int, width: int, eps: float
-) -> None:
+def normalize(work: Work, out: int, x: int, weight: int, bias: int, groups: int, width: int, eps: float) -> None:
     """Layer norm if there is a bias, RMS norm if not. A row holds `groups` vectors."""
     for row in range(*share(work.rows * groups, work)):
         source, target = _row(x, row, width), _row(out, row, width)
@@ -123,11 +119,7 @@ def rotate(
 ) -> None:
     """`angles` comes from `waves`. `turn` is 1, or -1 to rotate back."""
     for row in range(*share(work.rows * heads, work)):
-        source, target, wave = (
-            _row(x, row, width),
-            _row(out, row, width),
-            _row(angles, row // heads, 2 * pairs),
-        )
+        source, target, wave = (_row(x, row, width), _row(out, row, width), _row(angles, row // heads, 2 * pairs))
         for i in range(2 * pairs, width):
             target[i] = source[i]
         for i in range(pairs):

@@ -5,18 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32 as f32
 
-from treadle.ops.cpu.jit import (
-    Kernel,
-    Work,
-    bytes_,
-    floats,
-    helper,
-    keep_alive,
-    longs,
-    scratch,
-    share,
-    shorts,
-)
+from treadle.ops.cpu.jit import Kernel, Work, bytes_, floats, helper, keep_alive, longs, scratch, share, shorts
 from treadle.ops.cpu.scalar import ZERO, widen
 from treadle.ops.cpu.tiles import DOT_ROWS, ELEMENT_BYTES, INT8, LANES, dots
 

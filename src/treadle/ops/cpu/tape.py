@@ -56,10 +56,7 @@ class Tape:
 
     def then(self, other: "Tape") -> "Tape":
         both = Tape()
-        both._tensors, both._table = (
-            self._tensors + other._tensors,
-            np.concatenate([self._table, other._table]),
-        )
+        both._tensors, both._table = (self._tensors + other._tensors, np.concatenate([self._table, other._table]))
         return both
 
     def replay(self, rows: int) -> None:
@@ -115,9 +112,7 @@ def _launch(table: np.ndarray, rows: int) -> None:
 @intrinsic
 def _fetch_and_add(_: Any, counter: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw(
-            "add", builder.inttoptr(arguments[0], _WORD.as_pointer()), _WORD(1), "acq_rel"
-        )
+        return builder.atomic_rmw("add", builder.inttoptr(arguments[0], _WORD.as_pointer()), _WORD(1), "acq_rel")
 
     return types.int64(types.int64), emit
 

@@ -118,8 +118,7 @@ class _Emitter:
         for _ in range(LANES.bit_length() - 1):
             pairs = zip(vectors[::2], [*vectors[1::2], _VECTOR(None)], strict=False)
             vectors = [
-                self.b.fadd(self.b.shuffle_vector(*pair, _EVEN), self.b.shuffle_vector(*pair, _ODD))
-                for pair in pairs
+                self.b.fadd(self.b.shuffle_vector(*pair, _EVEN), self.b.shuffle_vector(*pair, _ODD)) for pair in pairs
             ]
         return [self.b.extract_element(vectors[i // LANES], _I32(i % LANES)) for i in range(count)]
 
@@ -151,9 +150,7 @@ def _emit_dots(e: _Emitter, storage: int, rows: int, arguments: Any) -> None:
         totals = [[e.register(total_kind(None)) for _ in indices] for _ in range(rows)]
 
         def step(i: Any, mask: Any = None) -> None:
-            weights = [
-                e.load(e.at(e.at(w, j, w_stride), i, stored.count * size), mask, stored) for j in indices
-            ]
+            weights = [e.load(e.at(e.at(w, j, w_stride), i, stored.count * size), mask, stored) for j in indices]
             for row in range(rows):
                 inputs = e.load(e.at(e.at(x, row, x_stride), i, LANES * 4), mask, input_kind)
                 for total, weight in zip(totals[row], weights, strict=True):
@@ -200,16 +197,14 @@ def dots(out: int, out_stride: int, x: int, x_stride: int, w: int, storage: int,
     rows, columns, depth = shape
     passes = (rows + DOT_ROWS - 1) // DOT_ROWS
     # With several passes, a slab of weights is read from memory once and then from the cache.
-    slab = columns if passes == 1 else DOT_COLUMNS * max(1, 2048 // depth)
+    slab = max(1, columns) if passes == 1 else DOT_COLUMNS * max(1, 2048 // depth)
     for column in range(0, columns, slab):
         weights = w + column * depth * ELEMENT_BYTES[storage]
         count = min(slab, columns - column)
         for each in range(passes):
             row, end = rows * each // passes, rows * (each + 1) // passes
             inputs, outputs = x + 4 * row * x_stride, out + 4 * (row * out_stride + column)
-            _dots_tile(
-                (storage, end - row, inputs, 4 * x_stride, weights, count, depth, outputs, 4 * out_stride)
-            )
+            _dots_tile((storage, end - row, inputs, 4 * x_stride, weights, count, depth, outputs, 4 * out_stride))
 
 
 def _emit_gemm(e: _Emitter, rows: int, vectors: int, arguments: Any) -> None:
@@ -264,5 +259,5 @@ def gemm(c: Any, a: Any, b: Any, shape: Any, add: int) -> None:
             tile = (min(GEMM_ROWS, rows - row), vectors, left)
             out = (c[0] + 4 * (row * c[1] + column), 4 * c[1])
             factors = (a[0] + 4 * row * a[1], 4 * a[1], 4 * a[2], b[0] + 4 * column, 4 * b[1])
-            _gemm_tile(tile + out + factors + (depth, add))  # noqa: RUF005
+            _gemm_tile(tile + out + factors + (depth, add))
         column += vectors * LANES

@@ -1,0 +1,148 @@
+"""The Kobold routes that SillyTavern and KoboldAI Lite call."""
+
+import dataclasses
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from treadle.completion import Stream
+from treadle.errors import TreadleError
+from treadle.language_model import LanguageModel
+from treadle.server.jobs import MAX_QUEUED, Job, Worker
+from treadle.server.options import MAX_CHOICES, MAX_TOKENS, sampling_options
+from treadle.server.wire import Body, error_content, event_stream, json_response, read_body
+
+# Clients switch their features on by these numbers: streaming, memory, DRY and XTC.
+_API_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.76"
+_DEFAULTS = {
+    "temperature": 0.7,
+    "top_p": 0.92,
+    "top_k": 100,
+    "repetition_penalty_range": 320,
+    "repetition_penalty_slope": 0,
+    "dry_range": 320,
+    "dry_breakers": [],
+    "xtc_threshold": 0.2,
+}
+_DEFAULT_ORDER = [6, 0, 1, 3, 4, 2, 5]
+
+
+def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> APIRouter:
+    router = APIRouter(prefix="/api")
+    recent: dict[Job, tuple[str, str]] = {}  # each with its client's address and its genkey
+
+    def constant(path: str, content: dict[str, Any]) -> None:
+        async def answer() -> dict[str, Any]:
+            return content
+
+        router.get(path)(answer)
+
+    constant("/v1/model", {"result": name})
+    constant("/v1/info/version", {"result": _API_VERSION})
+    constant("/extra/version", {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": protected})
+    constant("/v1/config/max_context_length", {"value": lm.context})
+    constant("/extra/true_max_context_length", {"value": lm.context})
+    constant("/v1/config/max_length", {"value": lm.context // 2})
+    constant("/extra/preloadstory", {})
+
+    @router.get("/extra/perf")
+    async def perf() -> dict[str, Any]:
+        return {"idle": int(not worker.load), "queue": worker.load}
+
+    async def start(request: Request, most: int) -> tuple[Job, bool]:
+        """The job, and whether a stop string stays in its text."""
+        body = await read_body(request)
+        owner, keeps_stop = _owner(request, body), not body.typed("trim_stop", bool, True)
+        worker.require_room(1)
+        job = worker.start(await run_in_threadpool(_streams, lm, body, body.count("n", 1, 1, most)), request)
+        recent[job] = owner
+        for old in [each for each in recent if not each.reported][:-MAX_QUEUED]:
+            del recent[old]
+        return job, keeps_stop
+
+    async def own_job(request: Request) -> Job | None:
+        """By its genkey. Without one, only if there is no doubt which of this client's it is."""
+        owner = _owner(request, await read_body(request))
+        found = [job for job, each in recent.items() if each == owner and (owner[1] or job.reported)]
+        return found[-1] if found and (owner[1] or len(found) == 1) else None
+
+    @router.post("/v1/generate")
+    async def generate(request: Request) -> Response:
+        job, keeps_stop = await start(request, MAX_CHOICES)
+        await job.wait()
+        results = [
+            {
+                "text": each.completion.text + _stop_met(each) * keeps_stop,
+                "finish_reason": each.completion.finish_reason,
+            }
+            for each in job.streams
+        ]
+        return json_response({"results": results})
+
+    @router.post("/extra/generate/stream")
+    async def stream(request: Request) -> Response:
+        return event_stream(_events(*await start(request, 1)))
+
+    @router.api_route("/extra/generate/check", methods=["GET", "POST"])
+    async def check(request: Request) -> Response:
+        job = await own_job(request)
+        return json_response({"results": [{"text": "".join(job.streams[0].pieces) if job else ""}]})
+
+    @router.post("/extra/abort")
+    async def abort(request: Request) -> dict[str, str]:
+        if job := await own_job(request):
+            job.cancel()
+        return dict.fromkeys(("success", "done"), json.dumps(job is not None))
+
+    @router.post("/extra/tokencount")
+    async def count_tokens(request: Request) -> Response:
+        body = await read_body(request)
+        encode = lm.encode if body.typed("special", bool, True) else lm.tokenizer.encode
+        ids = await run_in_threadpool(encode, body.typed("prompt", str, ""))
+        return json_response({"value": len(ids), "ids": ids})
+
+    return router
+
+
+def _owner(request: Request, body: Body) -> tuple[str, str]:
+    return request.client.host if request.client else "", body.typed("genkey", str, "")[:256]
+
+
+def _streams(lm: LanguageModel, body: Body, count: int) -> list[Stream]:
+    """Lengths are clamped, and the prompt loses its oldest text after the memory."""
+    if "prompt" not in body:
+        raise TreadleError("The field 'prompt' is required.")
+    if body.get("logprobs"):
+        raise TreadleError("This route does not support 'logprobs'. Turn it off, or use /v1/completions.")
+    context = min(body.count("max_context_length", lm.context, least=8), lm.context)
+    across = lm.config.arch == "encoder-decoder"
+    length = min(body.count("max_length", 180), context if across else context // 2, MAX_TOKENS)
+    settings = sampling_options(Body({"sampler_order": _DEFAULT_ORDER, **body, "max_length": length}), lm, **_DEFAULTS)
+    tokenizer, memory, prompt = lm.tokenizer, body.typed("memory", str, ""), body.typed("prompt", str)
+    room = max(1, context - length * (not across) - len(tokenizer.frame([], "S", across)))
+    ids = tokenizer.encode(memory + prompt)
+    if len(ids) > room:
+        story = tokenizer.encode(prompt)
+        kept = tokenizer.encode(memory)[: room - min(len(story), room // 4)]
+        ids = kept + story[max(0, len(story) - (room - len(kept))) :]
+    options = dataclasses.asdict(settings)
+    return [lm.stream(tokenizer.frame(ids, closed=across), choice=choice, **options) for choice in range(count)]
+
+
+def _stop_met(stream: Stream) -> str:
+    return (stream.text and stream.text.stopped) or ""
+
+
+async def _events(job: Job, keeps_stop: bool) -> AsyncIterator[str]:
+    def event(text: str, finish_reason: str | None, **more: Any) -> str:
+        return f"event: message\ndata: {json.dumps({'token': text, 'finish_reason': finish_reason, **more})}\n\n"
+
+    try:
+        async for (update,) in job.updates():
+            stop = _stop_met(job.streams[0]) if keeps_stop and update.finish_reason else ""
+            yield event(update.text + stop, update.finish_reason)
+    except TreadleError as error:
+        yield event("", "error", **error_content("/api/", error))

@@ -1,0 +1,90 @@
+"""Small models, text that needs no download, and comparisons."""
+
+import json
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from hypothesis import strategies as st
+
+from treadle.checkpoints.native import write_model
+from treadle.model import Transformer
+from treadle.model.weights import assign
+from treadle.settings.model import Dropout, Experts, ModelConfig, Rotary, Sparse
+
+PROSE = "\n".join(topics[name] for name in sorted(topics))[:40_000]
+SMALL_SHAPE = {"width": 32, "layers": 2, "head_width": 16, "hidden": 48, "vocabulary": 300}
+
+
+def small_config(**changes):
+    sizes = {"vocabulary": 97, "context": 256, "width": 24, "layers": 2, "heads": 2, "kv_heads": 2}
+    if changes.get("arch") == "encoder-decoder":
+        sizes["encoder_layers"] = 2
+    return ModelConfig(**{**sizes, "head_width": 8, "hidden": 40, **changes})
+
+
+def random_model(config, seed=0):
+    """Every weight is far from zero and from one, so that each can be seen to matter."""
+    model, generator = Transformer(config), torch.Generator().manual_seed(seed)
+    for name, parameter in list(model.named_parameters()):
+        value = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("norm.weight"):
+            value = 1 + 0.2 * value
+        elif ".buckets." not in name:
+            value *= 0.2 if value.ndim == 1 else value.shape[1] ** -0.5
+        assign(model, name, value)
+    return model
+
+
+def save_model(folder, model, tokenizer):
+    folder.mkdir(exist_ok=True)
+    write_model(folder, model, tokenizer, None)
+    return folder
+
+
+def assert_close(found, expected, bound=1e-4, floor=1e-30):
+    """Within `bound` of the largest expected value."""
+    found, expected = (torch.as_tensor(each).detach().double() for each in (found, expected))
+    assert found.shape == expected.shape
+    if expected.numel():
+        assert (found - expected).abs().max() <= bound * max(expected.abs().max(), floor)
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+@st.composite
+def configs(draw, dropout=False):
+    """Any mix of the model's choices."""
+
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    kinds = st.sampled_from(["global", "window", "window", "fixed", "bigbird", "longformer"])
+    heads, kv_heads = pick((1, 1), (2, 2), (4, 2), (3, 1))
+    return small_config(
+        arch=pick("causal", "prefix", "encoder-decoder"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_width=pick(4, 12, 20),
+        activation=pick("gelu", "gelu_tanh", "silu", "relu2"),
+        gated=pick(False, True),
+        norm=pick("layer", "rms"),
+        qk_norm=pick(False, True),
+        biases=pick((), ("qkv", "attention_out", "feed_forward", "head")),
+        residual=pick("serial", "parallel", "parallel-shared-norm"),
+        scale_attention=pick(True, False),
+        tied=pick(True, False),
+        scale_head=pick(False, True),
+        positions=pick("t5", "rotary", "alibi", "learned", "sinusoidal", "none"),
+        buckets=8,
+        max_distance=pick(20, 128),
+        two_way_buckets=pick(False, True),
+        attention=tuple(draw(st.lists(kinds, min_size=1, max_size=2))),
+        window=pick(1, 5, 17, 70),
+        rotary=Rotary(fraction=pick(1.0, 0.5), interleaved=pick(False, True)),
+        sparse=Sparse(pick(3, 16, 70), pick(1, 3, 4), pick(0, 1), pick(1, 2)),
+        experts=pick(Experts(), Experts(4, 2, 16), Experts(5, 1, 0, (False, True), normalize=False)),
+        dropout=Dropout(0.1, 0.2, 0.1, 0.3) if dropout else Dropout(),
+    )

@@ -1,0 +1,346 @@
+"""Whole runs on small models."""
+
+import json
+import os
+import shutil
+import signal
+
+import families
+import pytest
+import torch
+from helpers import PROSE, SMALL_SHAPE, assert_close, metrics_of
+from safetensors.torch import load_file
+from transformers.optimization import Adafactor
+
+import treadle
+from treadle import TreadleError
+from treadle.checkpoints import open_checkpoint
+from treadle.checkpoints.locate import locate
+from treadle.text.files import write_tokenizer
+from treadle.training import reports
+from treadle.training.folder import RunFolder
+from treadle.training.optimizers import Optimizer
+from treadle.training.step import Trainer
+
+EXPERTS = {**SMALL_SHAPE, "positions": "t5", "attention": ["window", "global"], "window": 8, "experts": {"count": 3}}
+
+
+@pytest.fixture
+def train(tmp_path, prose_file, monkeypatch):
+    monkeypatch.setattr(reports, "write_plot", lambda _: None)  # slow, and tested by itself
+
+    def train(out="run", **changes):
+        usual = {"model": "tiny", "data": prose_file, "context": 32, "batch": 4, "seed": 0, "sample_every": 0}
+        usual |= {} if {"epochs", "minutes"} & changes.keys() else {"steps": 6}
+        usual |= {} if "model" in changes else {"shape": SMALL_SHAPE}
+        return treadle.train(out=tmp_path / out, **usual | changes)
+
+    return train
+
+
+@pytest.fixture
+def pretrained(tmp_path, tokenizer):
+    def pretrained(case):
+        families.build(case, len(tokenizer) + 4).save_pretrained(tmp_path / case)
+        write_tokenizer(tokenizer, tmp_path / case, closed=case == "t5")
+        return tmp_path / case
+
+    return pretrained
+
+
+def weights_of(run):
+    return load_file(locate(run) / "model.safetensors")
+
+
+def assert_same_run(first, second):
+    ours, theirs = weights_of(first), weights_of(second)
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    timeless = [[{**each, "tokens_per_second": 0} for each in metrics_of(run)] for run in (first, second)]
+    assert timeless[0] == timeless[1]
+
+
+def at_step(monkeypatch, number, action):
+    step = Trainer.step
+
+    def hooked(self, at, *rest):
+        if at == number:
+            action(self)
+        return step(self, at, *rest)
+
+    monkeypatch.setattr(Trainer, "step", hooked)
+
+
+def test_a_run_learns_and_leaves_its_reports(tmp_path, prose_file):
+    run = treadle.train(
+        model="tiny", shape=SMALL_SHAPE, data=prose_file, out=tmp_path, context=32, batch=8, steps=60, seed=0
+    )
+    lines = metrics_of(run)
+    assert [each["step"] for each in lines] == list(range(1, 61))
+    assert {"loss", "grad_norm", "lr", "tokens", "tokens_per_second", "valid_loss"} <= lines[-1].keys()
+    assert run.valid_loss < lines[0]["loss"] - 1.5
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "samples" / "step-000060.txt").read_text().strip()
+    assert treadle.load(tmp_path / "best").generate("The", max_tokens=3, min_tokens=3).text
+    treadle.export(run, tmp_path / "hf")
+    assert_close(families.their_logits(families.load(tmp_path / "hf"), [5, 6, 7]), treadle.load(run).logits([5, 6, 7]))
+
+
+@pytest.mark.parametrize("arch", ["causal", "prefix", "encoder-decoder"])
+@pytest.mark.parametrize("objective", ["prefix-lm", "span", "ul2", "ul2r"])
+def test_every_objective_on_every_architecture(train, arch, objective):
+    run = train(arch=arch, objective=objective, steps=20, sample_every=20)
+    lm, lines = treadle.load(run), metrics_of(run)
+    assert run.valid_loss < lines[0]["loss"] - 0.3
+    assert ("denoiser_loss" in lines[0]) == bool(lm.tokenizer.roles.tags) == objective.startswith("ul2")
+    request = lm.stream("The").request
+    assert (request.source or request.window.tolist()) == lm.tokenizer.frame(
+        lm.tokenizer.encode("The"), "S", arch == "encoder-decoder"
+    )
+    assert bool(request.prefix) == (arch == "prefix")
+    if objective != "prefix-lm":
+        filled = lm.infill("The <gap> is <gap>.", max_tokens=2, seed=0)
+        assert filled.text == "The {} is {}.".format(*filled.fills)
+
+
+def test_a_trained_model_really_fills_gaps(train):
+    text = [{"text": f"the {animal} says {sound} all day"} for animal, sound in [("cow", "moo"), ("cat", "mew")] * 200]
+    lm = treadle.load(train(data=text, arch="prefix", denoisers=[{"mean_span": 1, "rate": 0.2}], steps=250, batch=8))
+    assert lm.infill("the cat says <gap> all day", temperature=0).text == "the cat says mew all day"
+    assert lm.infill("the <gap> says moo all day", temperature=0).fills == ["cow"]
+
+
+@pytest.mark.parametrize("arch", ["causal", "encoder-decoder"])
+def test_pairs_are_learnt_and_the_model_stops(train, tmp_path, arch):
+    pairs = [{"question": f"{word}?", "answer": word.upper()} for word in ("red", "green", "blue")] * 20
+    run = train(data=pairs, arch=arch, steps=120)
+    answer = treadle.load(run).generate("green?", temperature=0)
+    assert (answer.text, answer.finish_reason) == ("GREEN", "stop")
+    scores = treadle.evaluate(
+        run, [*pairs[:3], {"question": "red?", "answer": "BLUE"}], predictions=str(tmp_path / "p.jsonl")
+    )
+    assert scores["exact_match"] == 0.75
+    assert json.loads((tmp_path / "p.jsonl").read_text().splitlines()[3]) == {
+        "prompt": "red?",
+        "response": "BLUE",
+        "prediction": "RED",
+    }
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "adafactor"])
+def test_the_memory_plan_does_not_change_the_result(train, optimizer):
+    shared = {
+        "shape": EXPERTS,
+        "objective": "ul2",
+        "arch": "encoder-decoder",
+        "dropout": 0.1,
+        "optimizer": optimizer,
+        "steps": 4,
+    }
+    whole = metrics_of(train("whole", **shared))
+    pieces = metrics_of(train("pieces", **shared, plan={"micro_batch": 3, "recompute": 1, "loss_chunk": 5}))
+    for name in ("loss", "balance_loss", "grad_norm"):
+        assert [each[name] for each in pieces] == pytest.approx([each[name] for each in whole], rel=1e-4)
+    assert pieces[0]["expert_load"] == whole[0]["expert_load"]
+
+
+def test_steps_equal_a_plain_transformers_loop(train, pretrained, tokenizer, tmp_path):
+    texts = [PROSE[:9], PROSE[100:140]]  # unequal, so that a mean of means would differ
+    schedule = {"warmup": 0, "decay": 0, "weight_decay": 0}
+    run = train(
+        model=pretrained("llama"),
+        data=[{"text": each} for each in texts],
+        valid=[{"text": "x"}],
+        context=64,
+        batch=1,
+        steps=3,
+        lr=1e-2,
+        schedule=schedule,
+    )
+    model, end = families.load(tmp_path / "llama"), tokenizer.roles.end
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, (0.9, 0.95), weight_decay=0)
+    for line in metrics_of(run):
+        rows = [torch.tensor([[end, *tokenizer.encode(each), end]]) for each in texts]
+        loss = sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows) / sum(
+            row.numel() - 1 for row in rows
+        )
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muon_s_update_is_nearly_orthogonal(shape):
+    weight = torch.zeros(shape)
+    weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, v = torch.linalg.svd(weight.grad, full_matrices=False)
+    Optimizer("muon", {"x.blocks.0": weight}, 0).update("x.blocks.0", lr=1 / (0.2 * 40**0.5))
+    gains = -u.T @ weight @ v.T
+    assert_close(gains, gains.diag().diag(), 1e-3)
+    assert gains.diag().min() > 0.65 and gains.diag().max() < 1.25
+
+
+def test_adafactor_equals_transformers():
+    ours, theirs = torch.zeros(7, 5), torch.zeros(7, 5)
+    optimizer = Optimizer("adafactor", {"table": ours}, 0)
+    judge = Adafactor([theirs], lr=0.4, scale_parameter=False, relative_step=False)
+    for step in range(4):
+        theirs.grad = torch.randn(7, 5, generator=torch.Generator().manual_seed(step)) * 2**step
+        ours.grad = theirs.grad.clone()
+        optimizer.update("table", 1.0)
+        optimizer.updates += 1
+        judge.step()
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "options", [{"shape": EXPERTS, "objective": "ul2", "dropout": 0.1}, {"lora": 2, "objective": "ul2r"}]
+)
+def test_ctrl_c_saves_and_the_resumed_run_has_the_same_bits(train, monkeypatch, model_folder, tmp_path, options):
+    options = {"model": model_folder, **options} if "lora" in options else options
+    unbroken = train("unbroken", **options)
+    at_step(monkeypatch, 3, lambda _: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(**options)
+    assert locate(tmp_path / "run").name == "step-000003"
+    assert_same_run(train(**options), unbroken)
+
+
+def test_a_crash_and_a_damaged_checkpoint_cost_only_time(train, monkeypatch, tmp_path):
+    unbroken = train("unbroken")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        at_step(patch, 6, lambda _: 1 / 0)
+        train(save_every=2)
+    os.truncate(locate(tmp_path / "run") / "optimizer.safetensors", 500)
+    assert_same_run(train(seed=None), unbroken)
+
+
+def test_a_failed_save_keeps_the_last_checkpoint(train, monkeypatch, tmp_path):
+    train(steps=2)
+    monkeypatch.setattr(
+        "treadle.training.folder.save_file", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left"))
+    )
+    with pytest.raises(TreadleError, match="No space left"):
+        train(steps=4)
+    assert [each.name for each in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
+
+
+def test_a_gradient_that_is_not_finite_skips_its_step_under_any_plan(train, monkeypatch):
+    def poison(trainer):
+        hook = trainer.model.decoder.blocks[0].attention_norm.weight.register_hook(
+            lambda grad: (hook.remove(), grad * torch.nan)[1]
+        )
+        trainer.poisoned = hook
+
+    at_step(monkeypatch, 4, poison)
+    at_step(monkeypatch, 5, lambda trainer: trainer.poisoned.remove())
+    early = metrics_of(train("early", optimizer="adafactor", save_every=2))
+    late = metrics_of(train("late", optimizer="adafactor", plan={"micro_batch": 2}))
+    assert [each["step"] for each in early if "skipped" in each] == [4]
+    assert [each["loss"] for each in early] == pytest.approx([each["loss"] for each in late], rel=1e-4)
+
+
+def test_a_run_of_steps_that_are_not_finite_stops(train, monkeypatch):
+    at_step(monkeypatch, 2, lambda trainer: trainer.model.decoder.norm.weight.data.fill_(torch.nan))
+    with pytest.raises(TreadleError, match="in a row were not finite"):
+        train(steps=30)
+
+
+def test_more_steps_continue_and_other_changes_are_refused(train, tmp_path, prose_file):
+    train()
+    assert train().steps == 6
+    assert [each["step"] for each in metrics_of(train(steps=9))] == list(range(1, 10))
+    with pytest.raises(TreadleError, match="batch was 4, now 2"):
+        train(batch=2)
+    with pytest.raises(TreadleError, match="other data"):
+        train(data=[{"text": PROSE[1:]}])
+    assert train(data=shutil.copy(prose_file, tmp_path / "moved.txt"), steps=10).steps == 10
+
+
+def test_a_folder_in_use_is_left_alone(train, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(TreadleError, match="not a treadle run"):
+        train("")
+    assert os.listdir(tmp_path) == ["notes.txt"]
+    with RunFolder(str(tmp_path / "run")).claim(), pytest.raises(TreadleError, match="Another run is using"):
+        train()
+
+
+def test_the_best_checkpoint_outlives_pruning(train, monkeypatch, tmp_path):
+    losses = iter([3.0, 1.0, 2.0, 2.5, 4.0, 5.0])
+    monkeypatch.setattr("treadle.training.loop.Loop._validate", lambda _: next(losses))
+    train(save_every=1, report={"valid_every": 1, "keep": 1})
+    assert sorted(os.listdir(tmp_path / "run" / "checkpoints")) == ["step-000002", "step-000006"]
+    assert (tmp_path / "run" / "best").resolve().name == "step-000002"
+
+
+def test_epochs_use_every_token_and_nothing_named_by_valid(train, tmp_path, model_folder, tokenizer):
+    (tmp_path / "data").mkdir()
+    for name, text in [("a.txt", PROSE[:2000]), ("held.txt", PROSE[2000:]), ("copy.txt", PROSE[2000:])]:
+        (tmp_path / "data" / name).write_text(text, encoding="utf-8")
+    run = train(model=model_folder, data=tmp_path / "data", valid=tmp_path / "data" / "held.txt", epochs=2, batch=7)
+    assert sum(each["targets"] for each in metrics_of(run)) == 2 * (len(tokenizer.encode(PROSE[:2000])) + 1)
+
+
+def test_minutes_become_a_recorded_length(train):
+    run = train(minutes=0.005)
+    assert json.loads((run.out / "run.json").read_text())["rows"] == 4 * run.steps
+    assert train(minutes=0.005) == run
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gptj", "gpt_neox", "mixtral", "t5"])
+def test_lora_trains_only_adapters_and_what_is_new_and_merges_on_export(train, pretrained, tokenizer, tmp_path, case):
+    context = 80 if case == "gpt2" else 32
+    run = train(model=pretrained(case), lora=2, objective="ul2r", lr=0.01, context=context)
+    still = train("still", model=tmp_path / case, lora=2, objective="ul2r", lr=0, context=context, steps=1)
+    before, after = weights_of(still), weights_of(run)
+    changed = {name for name in after if ".lora_" not in name and not torch.equal(before[name], after[name])}
+    assert changed == {"embedding.weight", "head.weight", "head.bias", "decoder.positions.table.weight"} & after.keys()
+    known = len(tokenizer)
+    assert torch.equal(before["embedding.weight"][:known], after["embedding.weight"][:known])
+    treadle.export(run, tmp_path / "hf")
+    ids = list(range(5, 30))
+    merged = families.our_logits(treadle.load(run), ids)
+    assert_close(families.their_logits(families.load(tmp_path / "hf"), ids), merged)
+    apart = treadle.LanguageModel(open_checkpoint(run).load(torch.device("cpu"), merge_lora=False), None)
+    assert_close(families.our_logits(apart, ids), merged)
+    assert not torch.allclose(families.our_logits(treadle.load(still), ids), merged, atol=1e-3)
+
+
+def test_new_tokens_barely_change_the_old_predictions(train, pretrained, tokenizer):
+    base = pretrained("gpt2")
+    grown = treadle.load(train(model=base, objective="ul2r", lr=0, steps=1))
+    known = len(tokenizer)
+    assert_close(grown.logits([5, 6])[:, :known], treadle.load(base).logits([5, 6])[:, :known])
+    assert grown.logits([5, 6])[:, known:].max() < grown.logits([5, 6])[:, :known].max()
+
+
+def test_a_plan_that_cannot_fit_is_refused_with_its_figures(train, tmp_path):
+    with pytest.raises(TreadleError, match=r"needs at least .* weights 4\.\d+ GiB.*has 2.00 GiB"):
+        train(model="large", memory="2GiB")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"objective": "lm", "arch": "prefix"}, "needs --arch causal"),
+        ({"lora": 4}, "cannot go with a preset"),
+        ({"shape": {"layer": 2}}, "Unknown setting 'shape.layer'. Did you mean 'layers'"),
+        ({"warmup": 2}, "Did you mean 'schedule.warmup'"),
+        ({"shape": {"heads": 4, "kv_heads": 3}}, "multiple of kv_heads"),
+        ({"target_context": 8}, "only for an encoder-decoder"),
+        ({"lr": float("nan")}, "for 'lr'"),
+        ({"device": "cuda:99"}, "no device"),
+    ],
+)
+def test_mistakes_are_refused_before_the_folder_is_made(train, tmp_path, changes, message):
+    with pytest.raises(TreadleError, match=message):
+        train(**changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_checkpoint_cannot_gain_or_lose_an_encoder(train, model_folder):
+    with pytest.raises(TreadleError, match="cannot become encoder-decoder"):
+        train(model=model_folder, arch="encoder-decoder")
