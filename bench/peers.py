@@ -2,19 +2,45 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import os
-
-import ctranslate2
-import llama_cpp
-import torch
-import transformers
+import subprocess
+import sys
+import time
 
 import treadle
 
 THREADS = len(os.sched_getaffinity(0))
 TEMPERATURE, TOP_P, PENALTY = 0.8, 0.95, 1.1
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+
+
+class Apart:
+    """An engine in a process of its own, since their thread pools slow each other down within one."""
+
+    def __init__(self, make, *arguments):
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("spawn").Process(target=_answer, args=(theirs, make, *arguments))
+        self._process.start()
+        theirs.close()
+
+    def timed(self, *call):
+        """The outputs, and the seconds that they took."""
+        self._pipe.send(call)
+        return self._pipe.recv()
+
+    def wait(self):
+        self._pipe.recv()
+
+    def close(self):
+        self._process.kill()
+
+
+def _answer(pipe, make, *arguments):
+    generate = make(*arguments)
+    pipe.send("ready")
+    while call := pipe.recv():
+        start = time.perf_counter()
+        pipe.send((generate(*call), time.perf_counter() - start))
 
 
 def ours(name, work, **loading):
@@ -28,11 +54,13 @@ def ours(name, work, **loading):
         )
         return [each.tokens for each in lm.generate(prompts, max_tokens=count, min_tokens=count, seed=0, **options)]
 
-    generate.lm = lm
     return generate
 
 
 def hugging_face(name, work):
+    import torch
+    import transformers
+
     across = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if across else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(name, dtype="auto")
@@ -51,14 +79,18 @@ def hugging_face(name, work):
 
 def ctranslate(name, work):
     """On a CPU it computes 16-bit checkpoints in fp32."""
-    folder, tokenizer = work / f"{name.split('/')[-1]}-ct2", transformers.AutoTokenizer.from_pretrained(name)
+    import ctranslate2
+    from tokenizers import Tokenizer
+
+    folder, across = work / f"{name.split('/')[-1]}-ct2", "t5" in name
     if not folder.exists():
-        ctranslate2.converters.TransformersConverter(name).convert(str(folder), quantization="float32")
-    across = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
+        convert = ["--model", name, "--output_dir", folder, "--quantization", "float32"]
+        subprocess.run([sys.executable, "-m", "ctranslate2.converters.transformers", *convert], check=True)
+    tokenizer = Tokenizer.from_pretrained(name)
     engine = (ctranslate2.Translator if across else ctranslate2.Generator)(str(folder), intra_threads=THREADS)
 
     def generate(prompts, count, sampled):
-        pieces = [tokenizer.convert_ids_to_tokens(each) for each in prompts]
+        pieces = [list(map(tokenizer.id_to_token, each)) for each in prompts]
         options = {
             "sampling_topk": 0,
             "sampling_topp": TOP_P,
@@ -68,7 +100,7 @@ def ctranslate(name, work):
         options = {"beam_size": 1, **(options if sampled else {})}
         if across:
             results = engine.translate_batch(pieces, max_decoding_length=count, min_decoding_length=count, **options)
-            return [tokenizer.convert_tokens_to_ids(each.hypotheses[0]) for each in results]
+            return [list(map(tokenizer.token_to_id, each.hypotheses[0])) for each in results]
         results = engine.generate_batch(
             pieces, max_length=count, min_length=count, include_prompt_in_result=False, **options
         )
@@ -78,6 +110,8 @@ def ctranslate(name, work):
 
 
 def gguf_file(name, work, quantized=False):
+    import llama_cpp
+
     path = work / f"{name.split('/')[-1]}.gguf"
     if not path.exists():
         treadle.export(name, path, "gguf")
@@ -90,6 +124,8 @@ def gguf_file(name, work, quantized=False):
 
 def llama(name, work, quantized=False):
     """Its loop runs on through end-of-text. Banning that would take a Python callback, and slow it."""
+    import llama_cpp
+
     threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
     engine = llama_cpp.Llama(gguf_file(name, work, quantized), n_ctx=1024, verbose=False, flash_attn=True, **threads)
 

@@ -2,11 +2,10 @@
 
 import functools
 import itertools
+import operator
 import time
 
-import llama_cpp
 import peers
-import torch
 from common import GPT2, GPT2_MEDIUM, arguments, in_turn, prose, table
 
 import treadle
@@ -29,60 +28,63 @@ ROWS = {  # model, engines, prompts in a batch, prompt tokens, new tokens
     "gpt2-long": (GPT2, FAST, 1, 850, 128),
     "345m-long": (GPT2_MEDIUM, FAST, 1, 850, 128),
     "neo": (NEO, ["treadle", "transformers"], 1, 32, 128),
-    "smollm2": (SMOL, [*FAST, "transformers"], 1, 32, 128),
-    "pythia": ("EleutherAI/pythia-70m", [*FAST, "transformers"], 1, 32, 128),
-    "t5": ("google-t5/t5-small", ["treadle", "transformers", "CTranslate2"], 1, 32, 128),
+    "smollm2": (SMOL, FAST, 1, 32, 128),
+    "pythia": ("EleutherAI/pythia-70m", FAST, 1, 32, 128),
+    "t5": ("google-t5/t5-small", ["treadle", "CTranslate2"], 1, 32, 128),
     "gpt2-int8": (GPT2, INT8, 1, 32, 128),
     "345m-int8": (GPT2_MEDIUM, INT8, 1, 32, 128),
-    "batch": (GPT2, ["treadle", "transformers", "CTranslate2"], 8, 32, 128),
+    "batch": (GPT2, ["treadle", "CTranslate2"], 8, 32, 128),
     "prefill": (GPT2, [*FAST, "transformers"], 1, 512, 1),
 }
 
 
-def race(args, row_name, row):
-    model, names, batch, length, count = ROWS[row_name]
-    engines = {name: ENGINES[name](model, args.work) for name in names}
-    lm = engines[names[0]].lm
-    ids = lm.tokenizer.encode(prose(args.data))
-    starts, closed = itertools.count(0, 1500), lm.config.arch == "encoder-decoder"
+def race(args, work, row):
+    from treadle.checkpoints.locate import named_tokenizer  # here, so that the peers' processes import no PyTorch
+
+    model, names, batch, length, count = ROWS[work]
+    engines = {name: peers.Apart(ENGINES[name], model, args.work) for name in names}
+    tokenizer = named_tokenizer(model)
+    ids, starts = tokenizer.encode(prose(args.data)), itertools.count(0, 1500)
+
+    def prompts(size):
+        places = (next(starts) % (len(ids) - size) for _ in range(batch))
+        return [tokenizer.frame(ids[at : at + size], closed="t5" in model) for at in places]
+
+    for engine in engines.values():
+        engine.wait()
+    for engine in engines.values():
+        engine.timed(prompts(100), min(count, 16), True)
     for sampled in (False, True)[: 1 + (count > 1)]:
-        repeats = args.repeats * (1 if count > 1 else 3)
-        rounds = [
-            [
-                lm.tokenizer.frame(ids[(at := next(starts) % (len(ids) - length)) : at + length], closed=closed)
-                for _ in range(batch)
-            ]
-            for _ in range(1 + repeats)
-        ]
-        outputs = {name: [] for name in names}
-
-        def run(name, turn, sampled=sampled, rounds=rounds, outputs=outputs):
-            if not turn:
-                return engines[name]([each[:32] for each in rounds[0]], min(count, 16), sampled)
-            return time_one(
-                engines[name], rounds[turn], count, sampled, outputs[name], without_prompt=count > 1 and length > 32
-            )
-
-        seconds = in_turn({name: functools.partial(run, name) for name in names}, repeats)
+        rounds = [prompts(length) for _ in range(args.repeats * (1 if count > 1 else 3))]
+        # The slowest two are far behind either way, so they run only greedily.
+        taking_part = [name for name in names if not sampled or name not in ("transformers", "treadle plain")]
+        outputs = {name: [] for name in taking_part}
+        runs = {
+            name: functools.partial(timed, engines[name], rounds, count, sampled, outputs[name]) for name in outputs
+        }
+        seconds = in_turn(runs, len(rounds), warm_ups=0)
         rates = {name: batch * (count if count > 1 else length) / each for name, each in seconds.items()}
-        best = max(rate for name, rate in rates.items() if not name.startswith("treadle"))
-        same = [
-            f"{name} {sum(a == b for a, b in zip(outputs[name], outputs[names[0]], strict=True))}/{batch * repeats}"
-            for name in names[1:]
-            if not sampled or name.startswith("treadle")
-        ]
-        listed = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
-        row(row_name, "sampled" if sampled else "greedy", listed, f"{rates[names[0]] / best:.2f}x", ", ".join(same))
+        best = max((rate for name, rate in rates.items() if not name.startswith("treadle")), default=None)
+        same = [f"{name} {sum(map(operator.eq, outputs[name], outputs[names[0]]))}" for name in taking_part[1:]]
+        row(
+            work,
+            "sampled" if sampled else "greedy",
+            ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()),
+            f"{rates[names[0]] / best:.2f}x" if best else "",
+            "" if sampled else f"of {batch * len(rounds)}: {', '.join(same)}",
+        )
+    for engine in engines.values():
+        engine.close()
 
 
-def time_one(engine, prompts, count, sampled, outputs, without_prompt):
-    """To time from the second new token on, a run of one token on another prompt of that length is taken off."""
-    start = time.perf_counter()
-    if without_prompt:
-        engine([each[::-1] for each in prompts], 1, sampled)
-    middle = time.perf_counter()
-    outputs += engine(prompts, count, sampled)
-    return (time.perf_counter() - middle - (middle - start)) * count / (count - without_prompt)
+def timed(engine, rounds, count, sampled, outputs, turn):
+    """After a long prompt, only the time from the second new token on counts."""
+    prompts = rounds[turn]
+    skips_prompt = count > 1 and len(prompts[0]) > 100
+    reading = engine.timed([each[::-1] for each in prompts], 1, sampled)[1] if skips_prompt else 0
+    tokens, seconds = engine.timed(prompts, count, sampled)
+    outputs += tokens
+    return (seconds - reading) * count / (count - skips_prompt)
 
 
 def reuse(args):
@@ -104,6 +106,9 @@ def reuse(args):
 
 
 def divergence(args):
+    import llama_cpp
+    import torch
+
     exact, rounded = treadle.load(GPT2), treadle.load(GPT2, precision="int8")
     theirs = llama_cpp.Llama(peers.gguf_file(GPT2, args.work, True), n_ctx=256, logits_all=True, verbose=False)
     ids, totals = exact.encode(prose(args.data)), torch.zeros(2)

@@ -28,7 +28,7 @@ ROWS = {
 
 
 def setup_of(options):
-    return set_up(parse(TrainSettings, {**options, "dry_run": True}), options["data"], [], None)
+    return set_up(parse(TrainSettings, {**options, "dry_run": True}), options["data"], options.get("valid", []), None)
 
 
 def ours(options, steps):

@@ -18,7 +18,7 @@ PARTIAL = ".partial-"  # begins the name of what is still being written
 def check_format(description: dict[str, Any], folder: Path) -> dict[str, Any]:
     if description.get("format") != FORMAT:
         raise TreadleError(
-            f"{folder} is in format {description.get('format')}, and this treadle reads format {FORMAT}. Upgrade treadle."
+            f"{folder} is in format {description.get('format')}, and this treadle reads only {FORMAT}. Upgrade it."
         )
     return description
 

@@ -15,7 +15,7 @@ from treadle.data.corpus import Corpus
 from treadle.data.paths import TOKEN_KINDS, digest, expand, kind_of
 from treadle.data.readers import read_records
 from treadle.data.records import Chat, Record, Text
-from treadle.data.store import read_store, write_store
+from treadle.data.store import framing_of, read_store, write_store
 from treadle.data.token_files import read_token_file
 from treadle.errors import TreadleError
 from treadle.settings.data import Reading
@@ -88,8 +88,7 @@ class Source:
     def corpus(self, tokenizer: Tokenizer) -> Corpus:
         stores = self.stores
         if self.texts:
-            roles = tokenizer.roles
-            stores.append(_cache_folder("tokens", self.key, tokenizer.fingerprint, roles.end, roles.chat_template))
+            stores.append(_cache_folder("tokens", self.key, tokenizer.fingerprint, framing_of(tokenizer)))
             if not stores[-1].exists():
                 with new_folder(stores[-1], or_existing=True) as folder:
                     write_store(folder, self.records(), tokenizer)

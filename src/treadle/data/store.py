@@ -51,7 +51,7 @@ def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -
                 file.write(array.tobytes())
                 content.update(array.tobytes())
     description = {"format": FORMAT, "dtype": dtype, "tokens": count, "unknown": unknown, "skipped": skipped}
-    description.update(tokenizer=tokenizer.fingerprint, content=content.hexdigest())
+    description.update(tokenizer=tokenizer.fingerprint, framing=framing_of(tokenizer), content=content.hexdigest())
     (folder / STORE_FILE).write_text(json.dumps(description, indent=2), encoding="utf-8")
 
 
@@ -67,10 +67,17 @@ def read_store(folder: Path, tokenizer: Tokenizer) -> Corpus:
         documents = np.stack([np.zeros_like(starts), starts, np.diff(starts, append=len(tokens)), prompts], axis=1)
         if (documents[:, [START, LENGTH]] < 0).any():
             raise TreadleError(f"{folder} is damaged. Delete it and tokenise again.")
+        if (prompts != PLAIN).any() and description["framing"] != framing_of(tokenizer):
+            raise TreadleError(f"{folder} was made with another end token or chat template. Run treadle prepare again.")
         scored = FileArray(folder / "scored.bin", "u1")
         return Corpus(
             [tokens], [scored], documents, description["content"], description["unknown"], description["skipped"]
         )
+
+
+def framing_of(tokenizer: Tokenizer) -> str:
+    """A hash of what else the tokens of pairs and conversations depend on."""
+    return hashlib.sha256(repr((tokenizer.roles.end, tokenizer.roles.chat_template)).encode()).hexdigest()
 
 
 def _encoded_batches(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[list[_Encoded]]:

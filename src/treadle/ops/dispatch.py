@@ -29,5 +29,11 @@ def tuned(x: torch.Tensor) -> bool:
     return False
 
 
+def require_indices(indices: torch.Tensor, count: int) -> None:
+    """Kernels do not check bounds, as PyTorch would."""
+    if len(indices) and not 0 <= int(indices.min()) <= int(indices.max()) < count:
+        raise IndexError(f"An index is outside a table of {count} rows.")
+
+
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)

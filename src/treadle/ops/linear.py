@@ -10,7 +10,7 @@ from treadle.ops.arena import temporary
 from treadle.ops.cpu import product, streaming
 from treadle.ops.cpu.tape import call
 from treadle.ops.cpu.tiles import STORAGE
-from treadle.ops.dispatch import needs_grad, tuned
+from treadle.ops.dispatch import needs_grad, require_indices, tuned
 from treadle.ops.memory import allocate
 
 FEW_ROWS = 96  # up to here, packing the weights for a blocked product costs more than it saves
@@ -81,6 +81,7 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor | Int8, ids: Tensor) -> Tensor:
         described = _described(table)
+        require_indices(ids, described.columns)
         ctx.ids, ctx.shape = ids, (described.columns, described.depth)
         out = temporary(ids.new_empty(0, dtype=torch.float32), (len(ids), described.depth))
         call(streaming.look_up, len(ids), out, ids, described)

@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.ops.arena import temporary
 from treadle.ops.cpu import rowwise
 from treadle.ops.cpu.tape import call
-from treadle.ops.dispatch import tuned
+from treadle.ops.dispatch import require_indices, tuned
 from treadle.ops.linear import Int8, linear, multiply
 
 
@@ -39,6 +39,7 @@ def score_targets(
 def _cross_entropy_(logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Each row's loss, and the logits' gradient times `scale`. The logits are overwritten."""
     if tuned(logits):
+        require_indices(targets, logits.shape[1])
         losses = logits.new_empty(len(logits))
         call(rowwise.cross_entropy, len(logits), losses, logits, targets, logits.shape[1], float(scale))
         return losses, logits

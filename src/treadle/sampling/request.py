@@ -32,7 +32,7 @@ class Request:
         choice: int = 0,
     ) -> None:
         """`prompt` is the input: an encoder's, or a decoder's prefix. The output has `begun` already."""
-        check_ids(config, prompt=prompt, logit_bias=options.logit_bias or (), banned_tokens=options.banned_tokens)
+        check_ids(config, logit_bias=options.logit_bias or (), banned_tokens=options.banned_tokens)
         self.options, self.context = options, context
         self.stops = frozenset(token for token in stops if token < config.vocabulary)
         self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
@@ -52,6 +52,7 @@ class Request:
             raise TreadleError(f"'pinned' is {options.pinned}, which leaves no room in a context of {context}.")
         across = config.arch == "encoder-decoder"
         prompt = self._fitted(list(prompt), context - (0 if across else len(begun)))
+        check_ids(config, prompt=prompt)
         self.source = prompt if across else None
         self.prefix = len(prompt) if config.arch == "prefix" else 0
         self.window = np.array([*([] if across else prompt), *begun], np.int64)  # what the decoder sees

@@ -17,7 +17,7 @@ from treadle.language_model import LanguageModel
 from treadle.sampling import TokenLogprobs
 from treadle.server.jobs import Job, Update, Worker
 from treadle.server.options import MAX_CHOICES, MAX_TOKENS, sampling_options
-from treadle.server.wire import Body, error_content, event_stream, json_response, read_body
+from treadle.server.wire import MAX_BODY, Body, error_content, event_stream, json_response, read_body
 
 MAX_ALTERNATIVES = 20
 Json = dict[str, Any]
@@ -96,7 +96,13 @@ class _Completions:
         options = {**dataclasses.asdict(settings), "logprobs": self._alternatives(body)}
         if suffix is not None and not lm.can_infill:
             raise TreadleError("'suffix' needs a model that was trained to fill gaps.")
-        pairs = itertools.product(self._prompts, range(self._n))
+        if (
+            suffix is not None
+            and self._n * (len(suffix) * len(self._prompts) + sum(map(len, self._prompts))) > MAX_BODY
+        ):
+            raise TreadleError("'prompt' and 'suffix' are far longer than the context.")
+        inputs = [lm.encode(each) if isinstance(each, str) and suffix is None else each for each in self._prompts]
+        pairs = itertools.product(inputs, range(self._n))
         self.streams: list[Stream] = [
             lm.stream(prompt, suffix=suffix, choice=choice, **options) for prompt, choice in pairs
         ]

@@ -65,7 +65,8 @@ class Loop:
                     self._go_back()
                     continue
                 steps = self._steps
-                status = f"step {self._at.step}/{steps or '?'}  loss {metrics['loss']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+                speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+                status = f"step {self._at.step}/{steps or '?'}  loss {metrics['loss']:.3f}  {speed}"
                 shown.update(
                     task,
                     completed=self._at.step - self._steps_before,

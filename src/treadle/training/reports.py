@@ -30,12 +30,13 @@ def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -
     limits = setup.objective.limits
     row = f"{limits.context}" + (f" + {limits.target_context}" if limits.target_context else "")
     length = f"{steps:,} steps" if steps else f"{settings.minutes:g} minutes"
+    task = "pairs" if corpus.is_pair.all() else settings.objective
     exports = obstacles(setup.config, setup.origin.family, setup.tokenizer)
     formats = " and ".join(name for name, obstacle in exports.items() if not obstacle)
     return [
         f"Model    {settings.model}: {settings.arch}, {parameters / 1e6:,.1f}M parameters{lora}, on {device}",
         f"Data     {corpus.tokens:,} tokens in {len(corpus.documents):,} documents{_data_warnings(setup)}",
-        f"Training {'pairs' if corpus.is_pair.all() else settings.objective}, {length} of {settings.batch} x {row} tokens, "
+        f"Training {task}, {length} of {settings.batch} x {row} tokens, "
         f"{settings.optimizer} at {settings.lr:.3g}, seed {settings.seed}",
         f"Memory   {gibibytes(memory.peak)} at most: {plan.micro_batch} rows at a time, "
         f"{plan.recompute:.0%} of layers recomputed",

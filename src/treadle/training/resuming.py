@@ -45,7 +45,8 @@ def continued(settings: TrainSettings, record: Record) -> TrainSettings:
         f"{name} was {a!r}, now {b!r}" for name, (a, b) in changed.items() if name.split(".")[0] not in _FREE
     ]:
         raise TreadleError(
-            f"{settings.out} holds a run with other settings: {'; '.join(listed)}. Restore them, or choose another --out."
+            f"{settings.out} holds a run with other settings: {'; '.join(listed)}. "
+            "Restore them, or choose another --out."
         )
     return settings
 

@@ -1,0 +1,44 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+DEMO := runs/demo
+BENCHES := startup sampling attention data serving training objectives context lean
+
+.PHONY: demo test test-slow bench lock
+
+# Fine-tune GPT-2 for a minute, on DATA=path or on Python's language reference, and sample from it.
+demo: .venv/has-core $(if $(DATA),,runs/python-reference.txt)
+	rm -rf $(DEMO)
+	$(BIN)/treadle train recipes/demo.toml --data "$(or $(DATA),runs/python-reference.txt)" --out $(DEMO)
+	$(BIN)/treadle generate $(DEMO) "$(or $(PROMPT),$(if $(DATA),It was,A function definition))" --temperature 0.8 --top-p 0.95 --min-tokens 100
+
+test: .venv/has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q
+
+# Needs the network for real checkpoints, Chromium on PATH, and a C++ compiler to build llama.cpp.
+test-slow: .venv/has-test .venv/has-bench
+	$(BIN)/pytest -q -m slow
+
+# DATA is a folder with train/ and valid/ text files. ONLY=name runs one script.
+bench: .venv/has-bench
+	$(if $(DATA),,$(error Give DATA=folder, with train/ and valid/ text files in it))
+	set -e; for name in $(or $(ONLY),$(BENCHES)); do $(BIN)/python bench/$$name.py --data "$(DATA)"; done
+
+lock: .venv/has-test .venv/has-bench
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
+
+runs/python-reference.txt:
+	mkdir -p runs
+	$(PYTHON) -c "import pathlib, pydoc_data.topics as t; pathlib.Path('$@').write_text('<|endoftext|>'.join(dict.fromkeys(t.topics.values())), 'utf-8')"
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) --editable ".$(if $(filter core,$*),,[$*])"
+	touch $@
