@@ -64,9 +64,9 @@ def library(files, counts):
 def main():
     data = arguments(__doc__).data / "train"
     batches(data)
-    files, counts = sorted(data.iterdir()), []
+    files, counts = sorted(data.iterdir()) * 3, []
     seconds = in_turn(
-        {"prepare": lambda _: counts.append(prepare(data)), "library": lambda _: library(files, counts)}, 3
+        {"prepare": lambda _: counts.append(prepare([data] * 3)), "library": lambda _: library(files, counts)}, 3
     )
     assert max(counts) / min(counts) < 1.001  # the library's pieces are cut in the middle of words
     row = table("prepare (tokens/s)", "The library's batch call (tokens/s)", "Share")

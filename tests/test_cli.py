@@ -89,6 +89,7 @@ def test_recipes_plan_without_writing_anything(run, prose_file, tmp_path, recipe
         ("train --set steps", "section.key=value"),
         ("eval {model}", "--data --tasks"),
         ("export {model} {tmp}/out --precision int8", "--precision"),
+        ("check " + "long" * 99, "too long"),
         ("trian", "'trian'"),
     ],
     ids=lambda value: value[:30],

@@ -161,3 +161,13 @@ def test_beam_search_equals_transformers(tmp_path, tokenizer, case, beams, lengt
         expected = theirs[0, 1 if case == "t5" else 6 :].tolist()
         found = lm.generate(prompt, beams=beams, max_tokens=12, **shared)
         assert found.tokens + [end] * (found.finish_reason == "stop") == expected
+
+
+def test_running_out_of_memory_while_the_cache_grows_leaves_the_engine_right(monkeypatch):
+    lm = LanguageModel(random_model(small_config(context=512)), None)
+    prompts = [STORY * 3, STORY[5:]]
+    expected = [lm.generate(each, max_tokens=5, seed=0, cache=False) for each in prompts]
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(lm.engine._cache.layers[1], "grow", lambda *_: (_ for _ in ()).throw(MemoryError))
+        lm.generate(prompts)
+    assert lm.generate(prompts, max_tokens=5, seed=0) == expected

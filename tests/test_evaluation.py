@@ -53,7 +53,10 @@ def assert_same_answers(model, tasks):
     """Every single response, not only the scores, against the harness's own transformers backend."""
     manager = lm_eval.tasks.TaskManager(include_path=tasks, include_defaults=False)
     lm = treadle.load(model)
-    backends = HarnessModel(lm), HFLM(str(model), device="cpu", dtype="float32", max_length=lm.context)
+    judge = families.load(model)
+    # The harness calls this after loading, and under transformers 5 that would overwrite Flan-T5's own head.
+    judge.tie_weights = lambda: None
+    backends = HarnessModel(lm), HFLM(judge, tokenizer=str(model), max_length=lm.context)
     ours, theirs = (
         lm_eval.simple_evaluate(each, tasks=list(TASKS), task_manager=manager, bootstrap_iters=0)["samples"]
         for each in backends

@@ -150,3 +150,9 @@ def test_the_collator_feeds_a_transformers_model(case, arch):
     assert batch["attention_mask"][0].all() and not batch["attention_mask"][1].all()  # id 0 is not padding
     assert all(row[row != -100][-1] == END for row in batch["labels"])
     assert collator(texts)["labels"].tolist() != batch["labels"].tolist()
+
+
+def test_a_long_conversation_loses_its_later_turns_first():
+    scored = np.array([True] * 3 + [False] * 20 + [True] * 7)
+    example = objective_for("prefix-lm", "causal", 10).pair(np.arange(100, 105), np.arange(200, 230), scored)
+    assert (example.ids[:5].tolist(), example.targets.tolist()) == ([100, 101, 102, 103, 104], [200, 201, 202])

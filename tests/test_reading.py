@@ -59,6 +59,7 @@ def test_another_encoding_is_asked_for(read):
     [
         ("a.CSV", 'My pairs\n\n Prompt ;RESPONSE;\n"Say ""hi"", twice";"hi\nhi";\n;;\n\n"2; 2";é;\n'),
         ("a.csv", 'sep=;\nprompt;response\n"Say ""hi"", twice";"hi\nhi"\n"2; 2";é'),
+        ("a.csv", 'prompt, response\n"Say ""hi"", twice", "hi\nhi"\n2; 2, é\n'),
         ("a.tsv", 'id\tquestion\tanswer\n1\tSay "hi", twice\t"hi\nhi"\n2\t2; 2\té\n'),
         ("a.json", json.dumps(RECORDS, indent=2)),
         ("a.jsonl", json.dumps(RECORDS)),
@@ -109,6 +110,9 @@ def test_conversations_in_both_common_layouts(read):
         ("a.csv", CSV + 'a,"b\nc,d\n', "line 5: unexpected end"),
         ("a.parquet", "not parquet", r"Cannot read .*a\.parquet"),
         ("a.bin", b"\1\0\x90\1", "token 1 is 400, outside the vocabulary"),
+        ("a.bin", np.arange(2, 99, dtype="<u4").tobytes(), "wider ids"),
+        ("a.bin.gz", gzip.compress(b"\5\0"), "Decompress it"),
+        ({"train": RECORDS}, None, "Choose one of: train"),
         ("a.bin", struct.pack("<256i", 20240520, 1, 9, *[0] * 253), "does not match the 9 tokens"),
     ],
     ids=lambda value: repr(value)[:20],

@@ -208,6 +208,7 @@ def test_a_long_prompt_is_read_between_others_tokens(tokenizer):
         ("/v1/completions", {"banned_tokens": list(range(400))}, "No token"),
         ("/v1/chat/completions", {"tools": [{}]}, "'tools'"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ("/api/v1/generate", {"rep_pen_range": 10**400}, "'rep_pen_range'"),
         ("/api/v1/generate", {"rep_pen": -1}, "'rep_pen'"),
         ("/api/v1/generate", {"rep_pen_slope": "steep"}, "'rep_pen_slope'"),
         ("/api/v1/generate", {"sampler_order": [1, 1]}, "'sampler_order'"),
@@ -252,7 +253,7 @@ scalars = (
     st.none()
     | st.booleans()
     | st.integers(-2, 9)
-    | st.sampled_from([10**30, 1e308, 1e-320, 0.5, float("inf"), "", "a"])
+    | st.sampled_from([10**30, 10**400, 1e308, 1e-320, 0.5, float("inf"), "", "a"])
 )
 values = st.recursive(
     scalars,

@@ -1,12 +1,16 @@
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import transformers
+from helpers import random_model, small_config
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders, models, normalizers, processors
 
-from treadle import TreadleError
-from treadle.text.chat import chat_example, chat_prompt
+from treadle import LanguageModel, TreadleError
+from treadle.text import Roles, Tokenizer
+from treadle.text.chat import chat_example, chat_prompt, stopping_after_replies
 from treadle.text.files import write_tokenizer
 from treadle.text.stream import TextStream
 
@@ -83,3 +87,34 @@ def test_control_spellings_and_template_syntax_in_a_message_stay_text(tokenizer)
 def test_a_template_cannot_reach_python(tokenizer):
     with pytest.raises(TreadleError, match="chat template refused"):
         chat_prompt(with_template(tokenizer, "{{ messages.__class__.__mro__[1].__subclasses__() }}"), TALK)
+
+
+@pytest.fixture(scope="module")
+def llama_like():
+    """Opens each text with BOS, and spells all that it does not know as bytes."""
+    pieces = ["<s>", "</s>", "▁", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = tokenizers.Tokenizer(models.BPE({each: i for i, each in enumerate(pieces)}, [], byte_fallback=True))
+    backend.add_special_tokens(pieces[:2])
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return Tokenizer(backend, Roles(end=1, start=0, stops=(1,)))
+
+
+@given(st.text("a 語🙂\n", min_size=1, max_size=9), st.text("a 語🙂\n", max_size=12))
+def test_a_stream_of_byte_tokens_keeps_its_characters_and_spaces(llama_like, prompt, text):
+    before = llama_like.encode(prompt)
+    stream = TextStream(llama_like, before, ())
+    assert "".join(map(stream.push, llama_like.encode(prompt + text)[len(before) :])) + stream.finish() == text
+
+
+def test_a_chat_prompt_opens_as_training_examples_do(llama_like):
+    lm = LanguageModel(random_model(small_config(vocabulary=260)), llama_like)
+    prompt = lm.encode_chat(TALK[:1])
+    assert prompt == [0, *chat_example(llama_like, TALK)[0]][: len(prompt)]
+
+
+def test_training_on_chats_stops_where_the_template_ends_a_reply(tokenizer):
+    chatty = stopping_after_replies(with_template(tokenizer, CHAT_ML))
+    assert [chatty.spelling(each) for each in chatty.roles.stops] == ["<|endoftext|>", "<|im_end|>"]

@@ -74,8 +74,8 @@ class LanguageModel:
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """A prompt from {"role", "content"} messages, by the model's chat template."""
-        ids = chat_prompt(self.tokenizer, messages)
-        return [*ids, self.tokenizer.roles.end] if self.config.arch == "encoder-decoder" else ids
+        ids = self.tokenizer.without_opening(chat_prompt(self.tokenizer, messages))
+        return self.tokenizer.frame(ids, closed=self.config.arch == "encoder-decoder")
 
     def decode(self, ids: Sequence[int]) -> str:
         ids = _as_list(ids)
@@ -98,7 +98,7 @@ class LanguageModel:
         return self.model.logits(uncached_hidden(self.model, target, prefix, source[0] if source else None)).float()
 
     @overload
-    def generate(self, prompt: Prompt = "", **options: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt = "", **options: Any) -> Completion: ...
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
 
@@ -186,7 +186,7 @@ class LanguageModel:
         stops = (*(tokenizer.roles.stops if tokenizer else ()), *more_stops)
         breakers = tokenizer.tokens_containing(settings.dry_breakers) if tokenizer and settings.dry_multiplier else ()
         request = Request(self.config, self.context, settings, prompt, begun, stops, breakers, choice)
-        return Stream(self.engine, request, tokenizer and TextStream(tokenizer, follows, settings.stop))
+        return Stream(self.engine, request, TextStream(tokenizer, follows, settings.stop) if tokenizer else None)
 
     def _decoder_start(self) -> list[int]:
         start = self._tokenizer.roles.start if self._tokenizer else 0

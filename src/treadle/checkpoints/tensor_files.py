@@ -44,7 +44,9 @@ class TensorFiles(Mapping[str, Tensor]):
         for path in paths:
             for name, shape in _shapes(path).items():
                 self._files[name], self.shapes[name] = path, shape
-        self.close()
+        self._path: Path | None = None  # the PyTorch file that is open
+        self._open: dict[str, Tensor] = {}
+        self._bytes_read = 0
 
     def __getitem__(self, name: str) -> Tensor:
         path = self._files[name]
@@ -70,9 +72,7 @@ class TensorFiles(Mapping[str, Tensor]):
         return len(self._files)
 
     def close(self) -> None:
-        self._path: Path | None = None
-        self._open: dict[str, Tensor] = {}
-        self._bytes_read = 0
+        self._path, self._open, self._bytes_read = None, {}, 0
 
 
 def _shapes(path: Path) -> dict[str, tuple[int, ...]]:

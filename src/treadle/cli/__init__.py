@@ -1,5 +1,6 @@
 """The `treadle` command. Results go to standard output; progress and errors to standard error."""
 
+import gc
 import importlib
 import os
 import sys
@@ -12,6 +13,7 @@ from treadle.errors import TreadleError
 def main(arguments: Sequence[str] | None = None) -> None:
     # By default OpenMP's idle threads spin for milliseconds. Beside another busy program that is 20x slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    gc.set_threshold(200_000)  # collecting while PyTorch is imported takes a fifth of the time to a first token
     try:
         verb, options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         # Imported only now, so that help and mistakes in flags do not wait for PyTorch.
@@ -28,3 +30,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader has what it wants, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except OSError as error:  # a path that may not be read or cannot exist
+        print(f"treadle: {error.strerror or error}: {error.filename!s:.200}", file=sys.stderr)
+        sys.exit(2)

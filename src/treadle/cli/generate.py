@@ -53,10 +53,10 @@ def run_generate(
                 _report(result, options)
     elif not interactive:
         answer(texts[0])
-    while interactive and (text := _ask()) is not None:
+    while interactive and (typed := _ask()) is not None:
         try:
-            reply = answer(text)
-            history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+            reply = answer(typed)
+            history += [{"role": "user", "content": typed}, {"role": "assistant", "content": reply}]
         except TreadleError as error:
             print(error, file=sys.stderr)
         except KeyboardInterrupt:  # ends this answer, not the program

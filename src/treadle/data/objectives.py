@@ -103,12 +103,19 @@ class Objective:
 
     def pair(self, prompt: np.ndarray, response: np.ndarray, scored: np.ndarray | None = None) -> Example:
         """A long prompt loses its middle, since instructions stand at one end or the other."""
-        kept, length = lengths.pair_lengths(len(prompt), len(response), len(self.pair_head), self.limits)
+        kept, length = self.pair_lengths(len(prompt), np.ones(len(response), bool) if scored is None else scored)
         inputs = np.concatenate([self.pair_head, prompt[: kept // 2], prompt[len(prompt) - (kept + 1) // 2 :]])
         example = self._laid_out(inputs, response[:length], PAIR, closed=False)
         if scored is None:
             return example
         return example._replace(scored=example.scored[scored[:length]], targets=example.targets[scored[:length]])
+
+    def pair_lengths(self, prompt: int, scored: np.ndarray) -> tuple[int, int]:
+        """How much of the prompt is kept, and of what follows. A conversation's later turns give way first."""
+        head, response = len(self.pair_head), len(scored)
+        if not scored.all() and not self.limits.target_context:
+            response = min(response, max(int(scored.argmin()), self.limits.context + 1 - max(1, head + prompt)))
+        return lengths.pair_lengths(prompt, response, head, self.limits)
 
     def sentinels_wanted(self) -> int:
         """Enough that no example has to make do with fewer, longer spans."""

@@ -66,7 +66,9 @@ def expand(name: str) -> list[Path]:
 
 
 def _walk(top: Path) -> list[Path]:
-    taken, passed, seen = [], [], set()
+    taken: list[Path] = []
+    passed: list[Path] = []
+    seen = set()  # links may lead round in a circle
     for folder, inner, names in os.walk(top, followlinks=True):
         is_new = os.path.realpath(folder) not in seen and RUN_FILE not in names
         seen.add(os.path.realpath(folder))
@@ -99,7 +101,9 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
             encoding = "utf-8-sig"
         try:
             if b"\0" in start[:1024] and encoding == "utf-8-sig":
-                raise TreadleError(f"{path} is not text. If it is UTF-16 without a BOM, use --encoding utf-16-le.")
+                raise TreadleError(
+                    f"{path} has NUL bytes, so is not text. If it is UTF-16 without a BOM, use --encoding utf-16-le."
+                )
             yield io.TextIOWrapper(file, encoding)
         except UnicodeError:
             with _open_bytes(path) as again:

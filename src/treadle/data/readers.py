@@ -120,12 +120,13 @@ def _csv_rows(file: IO[str], path: Path, how: Reading) -> Rows:
     if not "".join(top).strip():
         return
     skipped, delimiter, header = _find_header(top, path, how)
-    reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, strict=True)
-    line = skipped + 1
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed as "a, b"
+    reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line, names = skipped + 1, [name.strip() for name in header]
     try:
         for cells in reader:
             where, line = f"{path}, line {line}", skipped + reader.line_num + 1
-            if not "".join(cells).strip() or cells == header:
+            if not "".join(cells).strip() or [each.strip() for each in cells] == names:
                 continue
             if "".join(cells[len(header) :]).strip() or len(cells) < len([name for name in header if name]):
                 raise TreadleError(

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,9 @@ class Source:
         """`data` is a path, a glob, or rows with named fields."""
         if isinstance(data, str | os.PathLike):
             return Source(str(data), reading, {path: digest(path) for path in expand(os.fspath(data))})
+        if isinstance(data, Mapping) or not isinstance(data, Iterable):
+            keys = f" Choose one of: {', '.join(map(str, data))}." if isinstance(data, Mapping) else ""
+            raise TreadleError(f"Data must be a path or rows, not {describe(data)}.{keys}")
         return Source(describe(data), reading, {}, list(data) if isinstance(data, Iterator) else data)
 
     def without(self, others: Sequence["Source"]) -> "Source":

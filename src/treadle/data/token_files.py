@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.data.corpus import PLAIN, Array, Corpus, FileArray
+from treadle.data.paths import TOKEN_KINDS
 from treadle.errors import TreadleError, reading
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
@@ -19,6 +20,8 @@ _SCAN = 2**22
 
 def read_token_file(path: Path, vocabulary: int, end: int) -> Corpus:
     """Documents end where the file's index says, and at each end token."""
+    if path.suffix.lower() not in TOKEN_KINDS:
+        raise TreadleError(f"{path} is a compressed token file. Decompress it, so that it can be read in place.")
     with reading(path):
         cuts = np.zeros(0, np.int64)
         if path.suffix.lower() == ".npz":
@@ -27,7 +30,7 @@ def read_token_file(path: Path, vocabulary: int, end: int) -> Corpus:
             array, cuts = _megatron(path)
             arrays = [array]
         else:
-            arrays = [_flat(path)]
+            arrays = [_flat(path, vocabulary)]
         content = hashlib.sha256(cuts.tobytes())
         tables = [_documents(index, array, cuts, path, vocabulary, end, content) for index, array in enumerate(arrays)]
     return Corpus(
@@ -64,7 +67,7 @@ def _npz(path: Path) -> list[Array]:
     return arrays
 
 
-def _flat(path: Path) -> FileArray:
+def _flat(path: Path, vocabulary: int) -> FileArray:
     size = path.stat().st_size
     magic, version, count = np.fromfile(path, "<i4", 3).tolist() if size >= 12 else (0, 0, 0)
     if magic == _LLM_C_CHOICES:
@@ -73,9 +76,16 @@ def _flat(path: Path) -> FileArray:
         if size != 1024 + count * np.dtype(dtype).itemsize:
             raise TreadleError(f"{path} has {size} bytes, which does not match the {count} tokens in its header.")
         return FileArray(path, dtype, 1024)
-    if size % 2:
-        raise TreadleError(f"{path} has an odd number of bytes, so it is not a file of 16-bit tokens.")
-    return FileArray(path, "<u2")
+    # Without a header, the width is the narrowest that the vocabulary allows, as every writer chooses it.
+    width = 2 if vocabulary <= 2**16 else 4
+    if size % width:
+        raise TreadleError(f"{path} has {size} bytes, so it is not a file of {8 * width}-bit tokens.")
+    start = np.fromfile(path, "<u2", 4096)
+    if width == 2 and len(start) >= 64 and not start[1::2].any():
+        raise TreadleError(
+            f"{path} seems to hold wider ids than 16 bits. Put its .idx beside it, or save it as uint16."
+        )
+    return FileArray(path, f"<u{width}")
 
 
 def _megatron(path: Path) -> tuple[FileArray, np.ndarray]:

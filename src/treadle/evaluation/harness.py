@@ -96,6 +96,8 @@ class HarnessModel(TemplateLM):
             options["temperature"] = float(bool(sampled))
         ids = self._lm.encode(text)
         room = self._lm.context if self._across else max(1, self._lm.context - length)
+        if self._across:  # the harness's own backend counts an encoder's input into the decoder's limit
+            options["max_tokens"] += min(len(ids), room) - 1
         stops = [each for each in ([until] if isinstance(until, str) else until) if each]
         return self._lm.stream(ids[-room:], **{"seed": 0, "stop": stops, "overflow": "drop", **options})
 

@@ -135,7 +135,11 @@ def _predict(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int
                 [each.tolist() for each in prompts[start : start + 64]], max_tokens=longest, temperature=0
             )
             for prompt, response, answer in zip(prompts[start:], wanted[start:], answers, strict=False):
-                record = {"prompt": lm.decode(prompt), "response": lm.decode(response), "prediction": answer.text}
+                record = {
+                    "prompt": lm.tokenizer.decode(prompt),
+                    "response": lm.tokenizer.decode(response),
+                    "prediction": answer.text,
+                }
                 matches += record["response"].strip() == answer.text.strip()
                 file.write(json.dumps(record, ensure_ascii=False) + "\n")
             show(start + len(answers))

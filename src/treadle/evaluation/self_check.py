@@ -120,7 +120,7 @@ def _speculation_difference(lm: LanguageModel, example: Example) -> float:
     """The share of tokens that differ."""
     plain, drafted = (
         LanguageModel(lm.model, None, lm.context, speculate)
-        .generate(example.ids[: lm.context], max_tokens=24, seed=0)
+        .generate(example.ids.tolist(), max_tokens=24, seed=0)
         .tokens
         for speculate in (False, True)
     )

@@ -70,18 +70,22 @@ class Rings:
             k, v, slots, positions = (each[newest.to(k.device)] for each in (k, v, slots, positions))
         ops.store_cached(k, v, self.keys, self.values, (slots, positions))
 
-    def grow(self, slots: int, capacity: int) -> None:
-        """Growing keeps positions in place, because a ring reaches its full size before it wraps."""
+    def grow(self, used: Sequence[int], capacity: int) -> None:
+        """Hold a slot for each of `used`, which says how much of it to keep.
+
+        Positions stay in place, because a ring reaches its full size before it wraps.
+        """
 
         def grown(old: Tensor) -> Tensor:
-            shape = (slots, old.shape[1], min(capacity, self.window + STEP_TOKENS), old.shape[3])
-            new = ops.allocate(shape, old.dtype, old.device)
-            new[: len(old), :, : old.shape[2]] = old
+            shape = (len(used), old.shape[1], min(capacity, self.window + STEP_TOKENS), old.shape[3])
+            # A page takes memory once it is touched. Beside a long slot, short ones would waste huge pages.
+            new = ops.allocate(shape, old.dtype, old.device) if shape[2] <= 1024 else old.new_empty(shape)
+            for slot, length in enumerate(min(each, old.shape[2]) for each in used[: len(old)]):
+                new[slot, :, :length] = old[slot, :, :length]
             return new
 
-        self.keys = grown(self.keys)
-        self.values = grown(self.values)
-        self.lengths = torch.cat([self.lengths, self.lengths.new_zeros(slots - len(self.lengths))])
+        self.keys, self.values = grown(self.keys), grown(self.values)
+        self.lengths = torch.cat([self.lengths, self.lengths.new_zeros(len(used))])[: len(used)]
 
     def copy(self, source: int, target: int, length: int) -> None:
         for each in (self.keys, self.values):
@@ -132,15 +136,16 @@ class Cache:
         if slots <= len(self.lengths) and length <= self._capacity and source_length <= self._source_capacity:
             return
         added = [0] * max(0, slots - len(self.lengths))
-        self.lengths += added
-        self._furthest += added
-        capacity, source_capacity = self._room(self._capacity, length), self._room(0, source_length)
-        self._capacity, self._source_capacity = capacity, max(self._source_capacity, source_capacity)
-        for rings in self.layers:
-            rings.grow(len(self.lengths), self._capacity)
-        for rings in self.sources:
-            rings.grow(len(self.lengths), self._source_capacity)
+        capacity = self._room(self._capacity, length)
+        source_capacity = self._room(self._source_capacity, source_length)
         self.version += 1
+        for rings in self.layers:
+            rings.grow(self._furthest + added, capacity)
+        for rings in self.sources:
+            rings.grow(rings.lengths.tolist()[: len(self.lengths)] + added, source_capacity)
+        # Only now, since memory may have run out on the way.
+        self.lengths, self._furthest = self.lengths + added, self._furthest + added
+        self._capacity, self._source_capacity = capacity, source_capacity
 
     def can_rewind(self, slot: int, length: int) -> bool:
         """False where a window layer has already overwritten keys that the next token would need."""
@@ -164,7 +169,7 @@ class Cache:
 
     def _room(self, capacity: int, length: int) -> int:
         """Doubling keeps the copying in proportion to the length."""
-        capacity = capacity or _FIRST_CAPACITY
-        while capacity < length:
-            capacity *= 2
-        return max(length, min(capacity, self.context))
+        doubled = capacity or _FIRST_CAPACITY
+        while doubled < length:
+            doubled *= 2
+        return max(length, capacity, min(doubled, self.context))

@@ -103,7 +103,7 @@ class Transformer(nn.Module):
         self, tokens: Tokens, source: Tokens | None = None, cache: Cache | None = None, training: Training | None = None
     ) -> Output:
         """`source` is an encoder's input, a document for each of `tokens`. With a cache, `remember` takes it."""
-        encoded, routings = None, []
+        encoded, routings = None, list[Routing]()
         if source is not None:
             hidden, routings = self._encode(source, within(training, 0))
             encoded = (hidden, source)

@@ -50,7 +50,7 @@ def initialize(model: Transformer, seed: int, device: torch.device) -> None:
 
 
 def lora_shapes(model: Transformer, rank: int) -> dict[str, torch.Size]:
-    shapes = {}
+    shapes: dict[str, torch.Size] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and ".blocks." in name and not name.endswith(".router"):
             outputs, inputs = layer.weight.shape

@@ -34,9 +34,10 @@ class Int8(NamedTuple):
 
 def quantize(weight: Tensor) -> Int8:
     """Round a matrix on the CPU to 8 bits."""
-    sample = weight.detach()[:: max(1, len(weight) // 256)].float()
+    rows = weight.detach()[:: max(1, len(weight) // 256)]
+    sample = allocate(rows.shape, torch.float32).copy_(rows)
     centre = sample.mean(0)
-    spread = (sample - centre).square_().mean(0).sqrt_()
+    spread = sample.sub_(centre).square_().mean(0).sqrt_()
     # The floor keeps a column that the sample misjudged from taking up its row's whole range.
     spread.clamp_(min=max(1e-12, 0.02 * float(spread.mean())))
     result = Int8(allocate(weight.shape, torch.int8), torch.empty(len(weight)), centre, spread)
@@ -110,7 +111,8 @@ class _Linear(torch.autograd.Function):
 
 
 def _described(weight: Any) -> Any:
-    values, *rest = weight if isinstance(weight, Int8) else (weight, None, None, None)
+    parts: Any = weight if isinstance(weight, Int8) else (weight, None, None, None)
+    values, *rest = parts
     return streaming.Weights(values, STORAGE[values.dtype], *values.shape, *rest)
 
 

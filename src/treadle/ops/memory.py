@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 
 _HUGE_PAGE = 2**21
+_SMALLEST = 2**20  # from here on, a mapping of its own also keeps a tensor from pinning malloc's heap
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
     """Like `torch.empty`, but in huge pages where Linux has them: they fill and stream faster."""
     size = math.prod(shape) * dtype.itemsize
-    if torch.device(device).type != "cpu" or size < _HUGE_PAGE or sys.platform != "linux":
+    if torch.device(device).type != "cpu" or size < _SMALLEST or sys.platform != "linux":
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     return torch.frombuffer(huge_pages(size), dtype=dtype).resize_(tuple(shape))
 

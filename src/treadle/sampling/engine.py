@@ -74,7 +74,7 @@ class Engine:
         self._retire()
 
     def _admit(self) -> None:
-        joining = []
+        joining: list[Request] = []
         while self._waiting and len(self._running) + len(joining) < MAX_RUNNING:
             if not (request := self._waiting.popleft()).finish_reason:
                 joining.append(request)

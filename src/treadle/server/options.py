@@ -26,7 +26,6 @@ _ALIASES = {
     "tfs": "tail_free",
     "typical_p": "typical",
     "rep_pen_range": "repetition_penalty_range",
-    "repeat_last_n": "repetition_penalty_range",
     "rep_pen_slope": "repetition_penalty_slope",
     "dry_penalty_last_n": "dry_range",
     "dry_sequence_breakers": "dry_breakers",
@@ -44,7 +43,7 @@ _KOBOLD_STAGES: tuple[tuple[Stage, ...], ...] = (
     ("temperature",),
     ("penalties",),
 )
-_EMPTY = (0, "", [], {})
+_EMPTY: tuple[Any, ...] = (0, "", [], {})
 _LACKING: dict[str, tuple[Any, ...]] = {  # each with the values that leave it off
     **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "dynamic_temperature", "smoothing_factor"), _EMPTY),
     **dict.fromkeys(("nsigma", "top_n_sigma", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "skew"), _EMPTY),
@@ -113,9 +112,8 @@ def _refuse_what_is_lacking(body: Body) -> None:
 def _from_kobold_conventions(body: Body, lm: LanguageModel) -> dict[str, Any]:
     """The fields whose values, and not only names, differ from ours."""
     changed: dict[str, Any] = {name: None for name in ("top_k", "seed") if body.get(name) == -1}
-    changed |= {
-        name: None for name in ("sampler_seed", "dry_penalty_last_n", "repeat_last_n") if body.typed(name, int, 1) <= 0
-    }
+    unlimited = {"sampler_seed": None, "dry_penalty_last_n": 0}  # what 0 or less stands for
+    changed |= {name: meaning for name, meaning in unlimited.items() if body.typed(name, int, 1) <= 0}
     changed |= {
         name: [body[name]] if body[name] else []
         for name in ("stop", "stop_sequence")

@@ -37,7 +37,9 @@ class Sampling(Settings):
     xtc_probability: float = setting(0.0, "chance per step of excluding the top choices", ge=0, le=1)
     xtc_threshold: float = setting(0.1, "chance from which a token is a top choice", ge=0, le=1)
     repetition_penalty: float = setting(1.0, "divides the logits of used tokens; 1 is off", ge=1e-3, le=1e3)
-    repetition_penalty_range: int | None = setting(None, "tokens over which it fades; none or 0 is flat over all", ge=0)
+    repetition_penalty_range: int | None = setting(
+        None, "tokens over which it fades; none or 0 is flat over all", ge=0, lt=2**63
+    )
     repetition_penalty_slope: float = setting(3.33, "steepness of the fade; 0 is flat within the range", ge=0)
     presence_penalty: float = setting(0.0, "taken from the logit of each token generated so far", ge=-1e3, le=1e3)
     frequency_penalty: float = setting(0.0, "the same, for each time that it was generated", ge=-1e3, le=1e3)

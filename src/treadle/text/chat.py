@@ -1,11 +1,13 @@
 """Chat messages to token ids, through a model's own template. What the messages say stays text."""
 
 import bisect
+import contextlib
 import datetime
 import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from treadle.errors import TreadleError
@@ -42,6 +44,15 @@ def chat_example(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], l
         scored[first:last] = [True] * (last - first)
     length = len(scored) - scored[::-1].index(True) if any(scored) else 0
     return ids[:length], scored[:length]
+
+
+def stopping_after_replies(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that also stops at the token which ends a reply. A base model's files do not name that one."""
+    stops, exchange = tokenizer.roles.stops, [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    with contextlib.suppress(TreadleError):  # then no conversation can be trained on either
+        last = chat_example(tokenizer, exchange)[0][-1]
+        stops += (last,) if last in tokenizer.controls and last not in stops else ()
+    return Tokenizer(tokenizer.backend, replace(tokenizer.roles, stops=stops))
 
 
 def _encode(

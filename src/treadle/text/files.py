@@ -53,11 +53,12 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, closed: bool) -> None:
     """`closed` says whether inputs end with the end token, as an encoder's do, so that other tools frame alike."""
-    backend, roles = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str()), tokenizer.roles
+    backend, roles = tokenizer.backend, tokenizer.roles
     framing = tokenizer.frame([], closed=closed)
     if backend.encode("").ids != framing:
         template = [*map(tokenizer.spelling, tokenizer.opening), "$A", *[tokenizer.spelling(roles.end)] * closed]
         special = [(tokenizer.spelling(token), token) for token in set(framing)]
+        backend = tokenizers.Tokenizer.from_str(backend.to_str())
         backend.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
     backend.save(str(folder / "tokenizer.json"))
     options = {
@@ -80,7 +81,7 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
         vocab_size=size, special_tokens=[PAD, END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator(texts, trainer)
-    end = backend.token_to_id(END_OF_TEXT)
+    end = 1  # the special tokens come first
     return Tokenizer(backend, Roles(end=end, start=end, stops=(end,)))
 
 
@@ -104,7 +105,7 @@ def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
 def _from_sentencepiece(path: Path, sentinels: int) -> tokenizers.Tokenizer:
     from sentencepiece import sentencepiece_model_pb2 as schema
 
-    proto = schema.ModelProto.FromString(path.read_bytes())
+    proto = schema.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise TreadleError(f"{path} is not a unigram model, as T5's is. Put a tokenizer.json beside it.")
     pieces = [(each.piece, each.score) for each in proto.pieces]

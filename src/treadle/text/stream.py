@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from treadle.text.tokenizer import Tokenizer
 
-_CONTEXT_TOKENS = 4  # enough to hold a whole character
+_CONTEXT_TOKENS = 8  # enough to hold a whole character
 
 
 class TextStream:
@@ -15,7 +15,10 @@ class TextStream:
         self.stopped: str | None = None  # the stop string that was met
         self.trims_start = False  # whether spaces are dropped until the first other character
         self._tokenizer, self._stops = tokenizer, sorted(stops)
-        self._settled = [token for token in before[-2 * _CONTEXT_TOKENS :] if token not in tokenizer.controls]
+        self._settled = [token for token in before[-_CONTEXT_TOKENS:] if token not in tokenizer.controls]
+        # A decoder of byte tokens spoils a whole run of them if it begins inside a character.
+        while self._settled and tokenizer.decode(self._settled).startswith("\ufffd"):
+            del self._settled[0]
         self._pending: list[int] = []  # tokens that do not make a whole character yet
         self._held = ""  # text that may turn out to begin a stop string
 
@@ -27,7 +30,7 @@ class TextStream:
         text = self._pending_text()
         if text.endswith("\ufffd"):
             return ""
-        self._settled, self._pending = self._settled[-_CONTEXT_TOKENS:] + self._pending, []
+        self._settled, self._pending = self._pending, []
         return self._release(text)
 
     def finish(self) -> str:

@@ -74,7 +74,7 @@ class Tokenizer:
         if missing := [each for each in wanted if backend.token_to_id(each) is None]:
             backend = tokenizers.Tokenizer.from_str(backend.to_str())
             backend.add_special_tokens(missing)
-        ids = self.roles.tags if tags is None else {mode: backend.token_to_id(tag) for mode, tag in reversed(tags)}
+        ids = self.roles.tags if tags is None else {mode: _id_of(backend, tag) for mode, tag in reversed(tags)}
         return Tokenizer(backend, replace(self.roles, tags=ids))
 
     def tokens_containing(self, pieces: Sequence[str]) -> list[int]:
@@ -110,8 +110,10 @@ class Tokenizer:
     @functools.cached_property
     def unknown(self) -> int | None:
         """The id that stands for text outside the vocabulary. Byte-level tokenizers have none."""
-        model = json.loads(self.backend.to_str())["model"]
-        return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        model = self.backend.model
+        if isinstance(model, tokenizers.models.Unigram):
+            return json.loads(self.backend.to_str())["model"]["unk_id"]
+        return model.unk_token and self.backend.token_to_id(model.unk_token)
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -167,3 +169,9 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
         backend.encode_special_tokens = True
         return backend
+
+
+def _id_of(backend: tokenizers.Tokenizer, spelling: str) -> int:
+    token = backend.token_to_id(spelling)
+    assert token is not None
+    return token

@@ -37,6 +37,7 @@ class Loop:
         self._settings, self._batch = setup.settings, setup.settings.batch or 1
         self._step_seconds: list[float] = []
         self._skipped_in_a_row = 0
+        self._best, self._saved_step, self._saved_at = math.inf, 0, 0.0
         # By default, validation adds about a twentieth to the time.
         valid_rows = sum(map(token_count, setup.valid)) / setup.objective.limits.context
         every = self._settings.report.valid_every

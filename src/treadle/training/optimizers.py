@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,9 +63,9 @@ class Optimizer:
 
 def _adamw(weight: Tensor, grad: Tensor, state: State, lr: float, decay: float, done: int) -> None:
     count = torch.full((), float(done), device=weight.device)
-    settings = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "lr": lr, "weight_decay": decay}
-    tensors = ([weight], [grad.contiguous()], [state["mean"]], [state["squares"]], [], [count])
-    adamw(*tensors, fused=True, amsgrad=False, maximize=False, **settings)  # type: ignore[arg-type]
+    settings: dict[str, Any] = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "lr": lr, "weight_decay": decay}
+    moments = [state["mean"]], [state["squares"]]
+    adamw([weight], [grad.contiguous()], *moments, [], [count], fused=True, amsgrad=False, maximize=False, **settings)
 
 
 def _muon(grad: Tensor, state: State) -> tuple[Tensor, float]:

@@ -9,8 +9,7 @@ from rich.text import Text
 
 from treadle.checkpoints.export import obstacles
 from treadle.console import printable
-from treadle.data.corpus import LENGTH, PROMPT
-from treadle.data.lengths import pair_lengths
+from treadle.data.corpus import LENGTH
 from treadle.data.objectives import PAIR, Example
 from treadle.language_model import LanguageModel
 from treadle.model import Transformer
@@ -46,10 +45,13 @@ def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -
 
 def _data_warnings(setup: Setup) -> str:
     corpus, objective = setup.corpus, setup.objective
-    pairs = corpus.documents[corpus.is_pair]
-    lengths = np.stack([pairs[:, PROMPT], pairs[:, LENGTH] - pairs[:, PROMPT]], axis=1)
-    kept = np.array([pair_lengths(*each, len(objective.pair_head), objective.limits) for each in lengths.tolist()])
-    prompts, responses = (kept.reshape(-1, 2) < lengths).sum(0)
+    prompts = responses = 0
+    shortest_row = min(objective.limits.context, objective.limits.target_context or objective.limits.context)
+    may_be_cut = corpus.documents[:, LENGTH] + len(objective.pair_head) >= shortest_row
+    for document in np.flatnonzero(corpus.is_pair & may_be_cut).tolist():
+        prompt, response, scored = corpus.read_pair(document)
+        kept = objective.pair_lengths(len(prompt), scored)
+        prompts, responses = prompts + (kept[0] < len(prompt)), responses + (kept[1] < len(response))
     warnings = {
         f"{prompts:,} pairs lose prompt text": prompts,
         f"{responses:,} pairs lose the end of their response": responses,

@@ -25,6 +25,7 @@ from treadle.settings.objectives import MIXTURES, ObjectiveName
 from treadle.settings.presets import PRESETS
 from treadle.settings.training import TrainSettings
 from treadle.text import Tokenizer
+from treadle.text.chat import stopping_after_replies
 from treadle.text.files import PAD
 from treadle.training import schedule
 
@@ -186,8 +187,9 @@ def _objective(
     """The objective, and the tokenizer with the control tokens that it needs."""
     assert settings.objective and settings.arch
     arch, target_context = settings.arch, settings.target_context
-    if arch == "encoder-decoder" and corpus.is_pair.any():
-        target_context = target_context or context
+    if corpus.is_pair.any():
+        tokenizer = stopping_after_replies(tokenizer)
+        target_context = target_context or (context if arch == "encoder-decoder" else None)
 
     def objective(denoisers: Any, tokenizer: Tokenizer) -> Objective:
         return Objective(denoisers, arch, Controls.of(tokenizer, denoisers), context, target_context)

@@ -52,9 +52,9 @@ class _Tile(NamedTuple):
     """Up to TILE queries of one head."""
 
     head: int
-    index: int
+    start: int
     position: int
-    count: int  # type: ignore[assignment]
+    size: int
 
 
 @helper
@@ -71,13 +71,13 @@ def _tile(run: Run, head: int, offset: int) -> _Tile:
 
 @helper
 def _row(job: Job, tensor: int, tile: _Tile, i: int) -> Any:
-    return floats(tensor + 4 * ((tile.index + i) * job.heads + tile.head) * job.width)
+    return floats(tensor + 4 * ((tile.start + i) * job.heads + tile.head) * job.width)
 
 
 @helper
 def _transpose_in(job: Job, target: int, tensor: int, tile: _Tile, factor: Any) -> None:
     columns = floats(target)
-    for i in range(tile.count):
+    for i in range(tile.size):
         row = _row(job, tensor, tile, i)
         for d in range(job.width):
             columns[d * TILE + i] = row[d] * factor
@@ -86,7 +86,7 @@ def _transpose_in(job: Job, target: int, tensor: int, tile: _Tile, factor: Any) 
 @helper
 def _transpose_out(job: Job, tensor: int, source: int, tile: _Tile, factors: Any) -> None:
     columns = floats(source)
-    for i in range(tile.count):
+    for i in range(tile.size):
         row, factor = _row(job, tensor, tile, i), factors[i]
         for d in range(job.width):
             row[d] = columns[d * TILE + i] * factor
@@ -95,7 +95,7 @@ def _transpose_out(job: Job, tensor: int, source: int, tile: _Tile, factors: Any
 @helper
 def _next_keys(run: Run, pattern: Pattern, tile: _Tile, start: int) -> tuple[int, int]:
     """The next stretch of key positions from `start` on that some query sees; empty at the end."""
-    last = tile.position + tile.count - 1
+    last = tile.position + tile.size - 1
     low, high = reach(tile.position, last, run.prefix, pattern.window)
     start, high = max(start, low, run.key_position), min(high, run.key_position + run.key_count)
     end = start
@@ -127,18 +127,18 @@ def _bias_offset(job: Job, tile: _Tile, key: int) -> int:
 @helper
 def _logits(job: Job, run: Run, pattern: Pattern, tile: _Tile, start: int, end: int, q: int, out: int) -> None:
     keys = job.k + _key_offset(job, run, tile, start)
-    gemm((out, TILE), (keys, job.width, 1), (q, TILE), (end - start, tile.count, job.width), 0)
-    first, last, block = tile.position, tile.position + tile.count - 1, pattern.block
+    gemm((out, TILE), (keys, job.width, 1), (q, TILE), (end - start, tile.size, job.width), 0)
+    first, last, block = tile.position, tile.position + tile.size - 1, pattern.block
     prefix, window = run.prefix, pattern.window
     whole = in_reach(first, end - 1, prefix, window) and in_reach(last, start, prefix, window)
     for key in range(start, end):
         row = floats(out + 4 * TILE * (key - start))
         if job.bias:
             bias = floats(job.bias + _bias_offset(job, tile, key))
-            for i in range(tile.count):
+            for i in range(tile.size):
                 row[i] += bias[i]
         if not whole:
-            for i in range(tile.count):
+            for i in range(tile.size):
                 row[i] = row[i] if in_reach(first + i, key, prefix, window) else HIDDEN
     if pattern.kind >= FIXED:
         logits = floats(out)
@@ -152,8 +152,8 @@ def _logits(job: Job, run: Run, pattern: Pattern, tile: _Tile, start: int, end: 
 
 @helper
 def _dropout_keys(job: Job, tile: _Tile, keys: Any) -> None:
-    for i in range(tile.count):
-        keys[i] = branch(branch(job.dropout_key, tile.head), job.first_token + tile.index + i)
+    for i in range(tile.size):
+        keys[i] = branch(branch(job.dropout_key, tile.head), job.first_token + tile.start + i)
 
 
 @helper
@@ -162,7 +162,7 @@ def _drop(job: Job, tile: _Tile, start: int, end: int, keys: Any, source: int, t
     threshold = np.uint32(job.dropout_threshold)
     for key in range(start, end):
         before, after = floats(source + 4 * TILE * (key - start)), floats(target + 4 * TILE * (key - start))
-        for i in range(tile.count):
+        for i in range(tile.size):
             after[i] = before[i] * (kept if np.uint32(random_word(np.int64(keys[i]), key)) >= threshold else ZERO)
 
 
@@ -178,24 +178,24 @@ def _forward_tile(job: Job, run: Run, pattern: Pattern, tile: _Tile, room: int, 
     peak, total, change = floats(lanes), floats(lanes + 4 * TILE), floats(lanes + 8 * TILE)
     _transpose_in(job, q, job.q, tile, f32(job.scale))
     _dropout_keys(job, tile, keys)
-    for i in range(tile.count):
+    for i in range(tile.size):
         peak[i], total[i] = HIDDEN, ZERO
     begun = 0
     start, end = _next_keys(run, pattern, tile, 0)
     while start < end:
         _logits(job, run, pattern, tile, start, end, q, logits)
-        for i in range(tile.count):
+        for i in range(tile.size):
             change[i] = peak[i]
         for key in range(end - start):
             row = floats(logits + 4 * TILE * key)
-            for i in range(tile.count):
+            for i in range(tile.size):
                 peak[i] = max(peak[i], row[i])
-        for i in range(tile.count):
+        for i in range(tile.size):
             change[i] = exp(change[i] - peak[i])
             total[i] *= change[i]
         for key in range(end - start):
             row = floats(logits + 4 * TILE * key)
-            for i in range(tile.count):
+            for i in range(tile.size):
                 weight = exp(row[i] - peak[i])
                 row[i] = weight
                 total[i] += weight
@@ -203,15 +203,15 @@ def _forward_tile(job: Job, run: Run, pattern: Pattern, tile: _Tile, room: int, 
             _drop(job, tile, start, end, keys, logits, logits + 3 * size)
         for d in range(job.width * begun):
             row = floats(sums + 4 * TILE * d)
-            for i in range(tile.count):
+            for i in range(tile.size):
                 row[i] *= change[i]
         weights = logits + 3 * size if job.dropout_threshold else logits
         values = job.v + _key_offset(job, run, tile, start)
-        gemm((sums, TILE), (values, 1, job.width), (weights, TILE), (job.width, tile.count, end - start), begun)
+        gemm((sums, TILE), (values, 1, job.width), (weights, TILE), (job.width, tile.size, end - start), begun)
         begun = 1
         start, end = _next_keys(run, pattern, tile, end)
-    log_totals = floats(job.log_totals + 4 * (tile.head * job.queries + tile.index))
-    for i in range(tile.count):
+    log_totals = floats(job.log_totals + 4 * (tile.head * job.queries + tile.start))
+    for i in range(tile.size):
         log_totals[i] = peak[i] + np.log(total[i])
         change[i] = ONE / total[i]
     _transpose_out(job, job.out, sums, tile, change)
@@ -238,9 +238,9 @@ def _backward_tile(job: Job, run: Run, pattern: Pattern, tile: _Tile, grads: Gra
     q_t, size = room, _tile_bytes(job)
     d_out_t, d_q_t, weights, d_weights = q_t + size, q_t + 2 * size, q_t + 3 * size, q_t + 4 * size
     q_rows, d_out_rows, lanes, spare = q_t + 5 * size, q_t + 6 * size, q_t + 7 * size, q_t + 8 * size
-    width, count, scale = job.width, tile.count, f32(job.scale)
+    width, count, scale = job.width, tile.size, f32(job.scale)
     mean, scales = floats(lanes), floats(lanes + 4 * TILE)
-    log_totals = floats(job.log_totals + 4 * (tile.head * job.queries + tile.index))
+    log_totals = floats(job.log_totals + 4 * (tile.head * job.queries + tile.start))
     _transpose_in(job, q_t, job.q, tile, scale)
     _transpose_in(job, d_out_t, d_out, tile, ONE)
     _dropout_keys(job, tile, keys)

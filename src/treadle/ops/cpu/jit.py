@@ -115,7 +115,7 @@ def float_from_half(_: Any, bits: Any) -> Any:
 
 
 @helper
-def scratch(count: int) -> tuple[Any, int]:
+def scratch(count: int) -> tuple[Any, Any]:
     """Room for `count` floats: its owner, to be passed to `keep_alive` after the last use, and its address."""
     owner = np.empty(count + 16, np.float32)
     return owner, (np.int64(owner.ctypes.data) + 63) // 64 * 64  # on a cache line
