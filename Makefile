@@ -11,7 +11,8 @@ BENCHES := startup sampling attention data serving training objectives context l
 demo: .venv/has-core $(if $(DATA),,runs/python-reference.txt)
 	rm -rf $(DEMO)
 	$(BIN)/treadle train recipes/demo.toml --data "$(or $(DATA),runs/python-reference.txt)" --out $(DEMO)
-	$(BIN)/treadle generate $(DEMO) "$(or $(PROMPT),$(if $(DATA),It was,A function definition))" --temperature 0.8 --top-p 0.95 --min-tokens 100
+	$(BIN)/treadle generate $(DEMO) "$(or $(PROMPT),$(if $(DATA),It was,A function definition))" \
+		--temperature 0.8 --top-p 0.95 --repetition-penalty 1.1 --min-tokens 100
 
 test: .venv/has-test
 	$(BIN)/ruff check

@@ -145,7 +145,7 @@ class Loop:
             steps = max(self._at.step, int(budget / each / (1.05 if self._valid_every else 1)))
             self._record.rows = self._at.row + (steps - self._at.step) * self._batch
             self._folder.write_record(self._record)
-            note(f"{self._settings.minutes:g} minutes come to {steps:,} steps.")
+            note(f"There is time for {steps:,} steps.")
 
     def _validate(self) -> float:
         plan, limits = self._settings.plan, self._setup.objective.limits

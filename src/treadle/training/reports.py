@@ -28,7 +28,7 @@ def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -
     lora = f", LoRA of rank {settings.lora}" if settings.lora else ""
     limits = setup.objective.limits
     row = f"{limits.context}" + (f" + {limits.target_context}" if limits.target_context else "")
-    length = f"{steps:,} steps" if steps else f"{settings.minutes:g} minutes"
+    length = f"{steps:,} steps" if steps else f"{settings.minutes:g} min"
     task = "pairs" if corpus.is_pair.all() else settings.objective
     exports = obstacles(setup.config, setup.origin.family, setup.tokenizer)
     formats = " and ".join(name for name, obstacle in exports.items() if not obstacle)
