@@ -46,6 +46,13 @@ def test_linear_gradients(rows, inputs, outputs):
     assert_same_with_gradients(ops.linear, normal(rows, inputs), normal(outputs, inputs), normal(outputs))
 
 
+@given(sizes, sizes)
+def test_copying_part_of_a_transpose(rows, columns):
+    source, target = normal(columns, rows + 5).T[2:-3], torch.empty(rows, columns)
+    ops.copy_into(target, source)
+    assert torch.equal(target, source)
+
+
 def test_a_row_gives_the_same_bits_alone_and_among_others():
     x, weight = normal(19, 130), normal(50, 130)
     assert torch.equal(ops.linear(x, weight), torch.cat([ops.linear(row[None], weight) for row in x]))

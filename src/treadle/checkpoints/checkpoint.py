@@ -68,7 +68,7 @@ class Checkpoint:
             value = resize(name, value, shapes[name], known_tokens)
             large = is_large_matrix(name, shapes[name])
             placed = ops.allocate(shapes[name], (matrices or value.dtype) if large else rest, device)
-            placed.view(value.shape).copy_(value)
+            ops.copy_into(placed.view(value.shape), value)
             if placed.dtype == torch.float16 and value.dtype != torch.float16 and placed.isinf().any():
                 raise TreadleError(f"The weight {name} is too large for fp16. Use --precision bf16.")
             assign(model, name, ops.quantize(placed) if large and precision == "int8" else placed)

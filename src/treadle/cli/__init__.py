@@ -1,6 +1,5 @@
 """The `treadle` command. Results go to standard output; progress and errors to standard error."""
 
-import gc
 import importlib
 import os
 import sys
@@ -13,7 +12,6 @@ from treadle.errors import TreadleError
 def main(arguments: Sequence[str] | None = None) -> None:
     # By default OpenMP's idle threads spin for milliseconds. Beside another busy program that is 20x slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
-    gc.set_threshold(200_000)  # collecting while PyTorch is imported takes a fifth of the time to a first token
     try:
         verb, options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         # Imported only now, so that help and mistakes in flags do not wait for PyTorch.

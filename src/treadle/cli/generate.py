@@ -1,6 +1,7 @@
 """`treadle generate` and `treadle infill`."""
 
 import dataclasses
+import gc
 import json
 import sys
 from pathlib import Path
@@ -73,7 +74,12 @@ def _load(model: str, options: dict[str, Any]) -> "treadle.LanguageModel":
     """Take out the options for loading, and check the rest before the model is read."""
     loading = take(Loading, options)
     parse(Sampling, options)
-    return treadle.load(model, **loading)
+    gc.disable()  # collecting while PyTorch is imported takes a sixth of the time to a first token
+    try:
+        return treadle.load(model, **loading)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _report(result: Any, options: dict[str, Any]) -> None:

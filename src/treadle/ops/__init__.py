@@ -4,7 +4,7 @@ from treadle.ops.arena import arena
 from treadle.ops.attention import Scoring, attend, attend_cached, store_cached
 from treadle.ops.cpu.tape import NotRecordable, Tape, refuse_recording
 from treadle.ops.dispatch import portable, tuned
-from treadle.ops.linear import Int8, linear, look_up, multiply, quantize
+from treadle.ops.linear import Int8, copy_into, linear, look_up, multiply, quantize
 from treadle.ops.loss import head_loss, score_targets
 from treadle.ops.memory import allocate
 from treadle.ops.noise import Noise, key_of
@@ -26,6 +26,7 @@ __all__ = [
     "arena",
     "attend",
     "attend_cached",
+    "copy_into",
     "dropout",
     "head_loss",
     "key_of",

@@ -69,6 +69,14 @@ def multiply(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     return out
 
 
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """Into a contiguous tensor. PyTorch transposes on one core, which is half of the time that GPT-2 takes to load."""
+    if source.ndim == 2 and source.stride(0) == 1 < source.stride(1) and tuned(source) and tuned(target):
+        call(product.transpose, len(source), target, source, source.shape[1], source.stride(1))
+    else:
+        target.copy_(source)
+
+
 def look_up(table: Tensor | Int8, ids: Tensor) -> Tensor:
     """Rows of a table. On a CPU, where 16 bits are only for storage, they come in fp32 or better."""
     values = table.values if isinstance(table, Int8) else table

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from treadle.ops.cpu.jit import Kernel, Work, floats, helper, keep_alive, scratch
+from treadle.ops.cpu.jit import Kernel, Work, floats, helper, keep_alive, scratch, share
 from treadle.ops.cpu.scalar import widen
 from treadle.ops.cpu.tiles import ELEMENT_BYTES, GEMM_ROWS, GEMM_VECTORS, LANES, gemm
 
@@ -71,3 +71,14 @@ def multiply(work: Work, c: int, a: Matrix, b: Matrix, columns: int, depth: int,
         stretch = (rows * (turn // across) // down, rows * (turn // across + 1) // down)
         _block(c, a, b, (rows, columns, depth), stretch, turn % across * _COLUMNS, add, packed)
     keep_alive(owner)
+
+
+@Kernel
+def transpose(work: Work, out: int, source: int, columns: int, stride: int) -> None:
+    """out[r, c] = source[c, r], sixteen rows at a time so that each cache line is read once."""
+    start, end = share(work.rows, work)
+    for first in range(start, end, 16):
+        for left in range(0, columns, 16):
+            for row in range(first, min(first + 16, end)):
+                for column in range(left, min(left + 16, columns)):
+                    floats(out)[row * columns + column] = floats(source)[column * stride + row]
