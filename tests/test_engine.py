@@ -111,7 +111,7 @@ def test_an_interrupted_step_leaves_the_engine_right(monkeypatch):
 
 
 def test_one_request_s_failure_leaves_the_others_alone(lm):
-    good, bad = (lm.stream("a", seed=0, max_tokens=5), lm.stream("b", banned_tokens=range(lm.config.vocabulary)))
+    good, bad = lm.stream("a", seed=0, max_tokens=5), lm.stream("b", banned_tokens=range(lm.config.vocabulary))
     good.start()
     with pytest.raises(TreadleError, match="No token"):
         list(bad)

@@ -136,7 +136,7 @@ def test_sources_mix_by_weight():
 
 
 def test_a_long_pair_loses_the_middle_of_its_prompt_first():
-    objective, prompt, response = (objective_for("prefix-lm", "causal", 10), np.arange(100, 120), np.arange(200, 230))
+    objective, prompt, response = objective_for("prefix-lm", "causal", 10), np.arange(100, 120), np.arange(200, 230)
     assert objective.pair(prompt, response[:7]).ids.tolist() == [100, 101, 118, 119, *range(200, 206)]
     assert objective.pair(prompt, response).targets.tolist() == list(range(200, 210))
 

@@ -36,7 +36,7 @@ def assert_same_with_gradients(function, *tensors):
 
 @given(sizes, sizes, sizes, storages, st.booleans())
 def test_linear_matches_pytorch_in_every_storage(rows, inputs, outputs, storage, biased):
-    x, weight, bias = (normal(rows, inputs), normal(outputs, inputs).to(storage), normal(outputs) if biased else None)
+    x, weight, bias = normal(rows, inputs), normal(outputs, inputs).to(storage), normal(outputs) if biased else None
     expected = F.linear(x.double(), weight.double(), bias.double() if biased else None)
     assert_close(ops.linear(x, weight, bias), expected, 1e-5, floor=1)
 

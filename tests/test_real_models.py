@@ -57,7 +57,7 @@ def test_streamed_tokenising_equals_the_whole_and_control_spellings_stay_text(na
 
 
 def test_t5_fills_gaps_and_searches_as_transformers_does():
-    lm, text = (treadle.load(T5), "translate English to German: The night was dark, and the old house was cold.")
+    lm, text = treadle.load(T5), "translate English to German: The night was dark, and the old house was cold."
     theirs = families.load(locate(T5)).generate(torch.tensor([lm.encode(text)]), num_beams=4, max_new_tokens=30)
     assert lm.generate(text, beams=4, max_tokens=30).tokens == theirs[0, 1:-1].tolist()
     assert lm.infill("Thank you <gap> inviting me to your party.", temperature=0).fills == ["for"]

@@ -143,6 +143,14 @@ def test_the_memory_plan_does_not_change_the_result(train, optimizer):
     assert pieces[0]["expert_load"] == whole[0]["expert_load"]
 
 
+def test_bf16_arithmetic_follows_fp32_and_keeps_fp32_weights(train):
+    shared = {"shape": EXPERTS, "objective": "ul2", "arch": "encoder-decoder", "plan": {"recompute": 0.5}}
+    full, half = train("full", **shared), train("half", **shared, precision="bf16")
+    found, expected = ([each["loss"] for each in metrics_of(run)] for run in (half, full))
+    assert found == pytest.approx(expected, rel=1e-2) and found != pytest.approx(expected, rel=1e-6)
+    assert {each.dtype for each in weights_of(half).values()} == {torch.float32}
+
+
 def test_steps_equal_a_plain_transformers_loop(train, pretrained, tokenizer, tmp_path):
     texts = [PROSE[:9], PROSE[100:140]]  # unequal, so that a mean of means would differ
     schedule = {"warmup": 0, "decay": 0, "weight_decay": 0}

@@ -28,7 +28,7 @@ def run_eval(model: str, as_json: bool = False, tasks: str | None = None, **opti
         result = treadle.evaluate(model, **options)
         lines = [f"{name:<14}{_rounded(value)}" for name, value in result.items()]
     else:
-        loading, folder, shots = (take(Loading, options), options.pop("task_folder", None), options.pop("shots", None))
+        loading, folder, shots = take(Loading, options), options.pop("task_folder", None), options.pop("shots", None)
         _refuse(options.keys() - {"limit"}, "--data")
         limit = parse(Scoring, options).limit
         with needs_extra("eval"):

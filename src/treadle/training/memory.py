@@ -107,7 +107,7 @@ class _Sizes:
 
     def under(self, optimizer: OptimizerName, plan: Plan) -> MemoryPlan:
         assert plan.micro_batch and plan.loss_chunk and plan.recompute is not None
-        config, limits, batch = (self._setup.config, self._setup.objective.limits, self._setup.settings.batch or 1)
+        config, limits, batch = self._setup.config, self._setup.objective.limits, self._setup.settings.batch or 1
         if optimizer not in self._states:
             parts = (state_shapes(optimizer, name, shape).values() for name, shape in self._trained.items())
             self._states[optimizer] = sum(math.prod(shape) for shapes in parts for shape in shapes)
