@@ -28,6 +28,7 @@ test-slow: .venv/has-test .venv/has-bench
 # DATA is a folder with train/ and valid/ text files. ONLY=name runs one script.
 bench: .venv/has-bench
 	$(if $(DATA),,$(error Give DATA=folder, with train/ and valid/ text files in it))
+	rm -rf runs/bench
 	set -e; for name in $(or $(ONLY),$(BENCHES)); do $(BIN)/python bench/$$name.py --data "$(DATA)"; done
 
 lock: .venv/has-test .venv/has-bench
