@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 DEMO := runs/demo
 BENCHES := startup sampling attention data serving training objectives context lean
 
-.PHONY: demo test test-slow bench lock
+.PHONY: demo test test-slow gpu-check bench lock
 
 # Fine-tune GPT-2 for a minute, on DATA=path or on Python's language reference, and sample from it.
 demo: .venv/has-core $(if $(DATA),,runs/python-reference.txt)
@@ -24,6 +24,11 @@ test: .venv/has-test
 # Needs the network for real checkpoints, Chromium on PATH, and a C++ compiler to build llama.cpp.
 test-slow: .venv/has-test .venv/has-bench
 	$(BIN)/pytest -q -m slow
+
+# Installs nothing: it takes .venv if that is set up, else $(PYTHON). ROW=name runs one row; DEVICE=cpu runs all, small.
+gpu-check:
+	PYTHONPATH="src:$$PYTHONPATH" $(if $(wildcard .venv/has-test),$(BIN)/python,$(PYTHON)) bench/gpu.py \
+		--device $(or $(DEVICE),cuda) $(if $(ROW),--rows $(ROW))
 
 # DATA is a folder with train/ and valid/ text files. ONLY=name runs one script.
 bench: .venv/has-bench

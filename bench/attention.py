@@ -9,7 +9,7 @@ from common import arguments, in_new_process, in_turn, memory, reset_peak, table
 from treadle import ops
 from treadle.model import Document, Tokens, Training, Transformer
 from treadle.model.positions import t5_buckets
-from treadle.model.weights import initialize
+from treadle.model.weights import assign, fresh_values
 from treadle.ops.visibility import visible
 from treadle.settings.model import Experts, ModelConfig, Sparse
 
@@ -77,7 +77,9 @@ def experts():
     x, cpu, runs = torch.randn(2048, 768, requires_grad=True), torch.device("cpu"), {}
     tokens = Tokens.pack([[0] * 2048], [Document(2048)], cpu)
     for name, config in {"dense": dense, "experts": replace(dense, experts=Experts(8, 2, 2048))}.items():
-        initialize(model := Transformer(config), 0, cpu)
+        model = Transformer(config)
+        for weight in fresh_values(config, 0):
+            assign(model, *weight)
         layer = model.decoder.blocks[0].feed_forward.requires_grad_()
 
         def run(_, layer=layer, routed=name == "experts"):

@@ -9,8 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
 RECIPES = Path(__file__).parents[1] / "recipes"
 GPT2, GPT2_MEDIUM = "openai-community/gpt2", "openai-community/gpt2-medium"
 
@@ -68,23 +66,6 @@ def memory(field="VmHWM"):
 def reset_peak():
     Path("/proc/self/clear_refs").write_text("5")
     return memory("VmRSS")
-
-
-def training_flops(config, examples):
-    """Forward and backward, counting only the attention pairs that are visible, and no recomputation."""
-    inner, kv = config.heads * config.head_width, config.kv_heads * config.head_width
-    projections = config.width * (2 * inner + 2 * kv + (2 + config.gated) * config.hidden)
-    total = 0
-    for each in examples:
-        length, source = len(each.ids), 0 if each.source is None else len(each.source)
-        seen = np.maximum(np.arange(1, length + 1), each.prefix)
-        for layer in range(config.layers):
-            pairs = np.minimum(seen, config.window if config.attention_in(layer) == "window" else length).sum()
-            total += length * projections + 2 * inner * (int(pairs) + length * source)
-            total += 2 * config.width * (length * inner + source * kv) if source else 0
-        total += config.encoder_layers * (source * projections + 2 * inner * source**2)
-        total += len(each.targets) * config.width * config.vocabulary
-    return 6 * total
 
 
 def table(*header):

@@ -1,10 +1,11 @@
 """Span corruption against UL2 on each architecture at equal compute, and GPT-2 before and after UL2R."""
 
-from common import GPT2, RECIPES, arguments, table, training_flops
+from common import GPT2, RECIPES, arguments, table
 
 import treadle
 from treadle.settings.fields import parse
 from treadle.settings.training import TrainSettings, read_recipe
+from treadle.training.flops import training_flops
 from treadle.training.setup import set_up
 
 

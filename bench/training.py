@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import GPT2, GPT2_MEDIUM, arguments, in_new_process, in_turn, memory, prose, table, training_flops
+from common import GPT2, GPT2_MEDIUM, arguments, in_new_process, in_turn, memory, prose, table
 
 import treadle
 from treadle.settings.fields import parse
 from treadle.settings.training import TrainSettings
+from treadle.training.flops import training_flops
 from treadle.training.setup import set_up
 
 T5 = {"model": "google-t5/t5-small", "context": 512, "batch": 8}

@@ -6,8 +6,9 @@ from pydoc_data.topics import topics
 
 import torch
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
-from treadle.checkpoints.native import write_model
+from treadle.checkpoints.native import describe_model
 from treadle.model import Transformer
 from treadle.model.weights import assign
 from treadle.settings.model import Dropout, Experts, ModelConfig, Rotary, Sparse
@@ -32,13 +33,17 @@ def random_model(config, seed=0):
             value = 1 + 0.2 * value
         elif ".buckets." not in name:
             value *= 0.2 if value.ndim == 1 else value.shape[1] ** -0.5
+        # As in real models without the scale. A saturated softmax would magnify fp32's own rounding past 1e-4.
+        if not config.scale_attention and (".query_norm." if config.qk_norm else ".query.") in name:
+            value *= config.head_width**-0.5
         assign(model, name, value)
     return model
 
 
 def save_model(folder, model, tokenizer):
     folder.mkdir(exist_ok=True)
-    write_model(folder, model, tokenizer, None)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    describe_model(folder, model.config, tokenizer, None)
     return folder
 
 

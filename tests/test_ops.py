@@ -92,11 +92,11 @@ def test_norms(rows, width, centred):
 
 
 def test_dropout_drops_its_share_and_depends_only_on_the_place_in_the_batch():
-    x, noise = torch.ones(400, 500), ops.Noise(0.25, key=7, first_token=0)
+    x, noise = torch.ones(400, 500), ops.Noise(0.25, key=7, places=0)
     whole = ops.dropout(x, noise)
     assert abs((whole == 0).float().mean() - 0.25) < 0.005
     assert abs(torch.corrcoef(whole).fill_diagonal_(0)).max() < 0.3
-    assert torch.equal(ops.dropout(x[100:], noise._replace(first_token=100)), whole[100:])
+    assert torch.equal(ops.dropout(x[100:], noise._replace(places=100)), whole[100:])
     assert_same_with_gradients(lambda each: ops.dropout(each, noise), normal(33, 70))
 
 

@@ -10,16 +10,16 @@ import pytest
 import torch
 from helpers import PROSE, SMALL_SHAPE, assert_close, metrics_of
 from safetensors.torch import load_file
-from transformers.optimization import Adafactor
 
 import treadle
 from treadle import TreadleError
 from treadle.checkpoints import open_checkpoint
 from treadle.checkpoints.locate import locate
+from treadle.model import Transformer
+from treadle.model.weights import assign
 from treadle.text.files import write_tokenizer
 from treadle.training import reports
 from treadle.training.folder import RunFolder
-from treadle.training.optimizers import Optimizer
 from treadle.training.step import Trainer
 
 EXPERTS = {**SMALL_SHAPE, "positions": "t5", "attention": ["window", "global"], "window": 8, "experts": {"count": 3}}
@@ -27,7 +27,7 @@ EXPERTS = {**SMALL_SHAPE, "positions": "t5", "attention": ["window", "global"], 
 
 @pytest.fixture
 def train(tmp_path, prose_file, monkeypatch):
-    monkeypatch.setattr(reports, "write_plot", lambda _: None)  # slow, and tested by itself
+    monkeypatch.setattr(reports, "write_plot", lambda *_: None)  # slow, and tested by itself
 
     def train(out="run", **changes):
         usual = {"model": "tiny", "data": prose_file, "context": 32, "batch": 4, "seed": 0, "sample_every": 0}
@@ -178,30 +178,6 @@ def test_steps_equal_a_plain_transformers_loop(train, pretrained, tokenizer, tmp
         assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
-def test_muon_s_update_is_nearly_orthogonal(shape):
-    weight = torch.zeros(shape)
-    weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    u, _, v = torch.linalg.svd(weight.grad, full_matrices=False)
-    Optimizer("muon", {"x.blocks.0": weight}, 0).update("x.blocks.0", lr=1 / (0.2 * 40**0.5))
-    gains = -u.T @ weight @ v.T
-    assert_close(gains, gains.diag().diag(), 1e-3)
-    assert gains.diag().min() > 0.65 and gains.diag().max() < 1.25
-
-
-def test_adafactor_equals_transformers():
-    ours, theirs = torch.zeros(7, 5), torch.zeros(7, 5)
-    optimizer = Optimizer("adafactor", {"table": ours}, 0)
-    judge = Adafactor([theirs], lr=0.4, scale_parameter=False, relative_step=False)
-    for step in range(4):
-        theirs.grad = torch.randn(7, 5, generator=torch.Generator().manual_seed(step)) * 2**step
-        ours.grad = theirs.grad.clone()
-        optimizer.update("table", 1.0)
-        optimizer.updates += 1
-        judge.step()
-    assert_close(ours, theirs)
-
-
 @pytest.mark.parametrize(
     "options", [{"shape": EXPERTS, "objective": "ul2", "dropout": 0.1}, {"lora": 2, "objective": "ul2r"}]
 )
@@ -227,7 +203,7 @@ def test_a_crash_and_a_damaged_checkpoint_cost_only_time(train, monkeypatch, tmp
 def test_a_failed_save_keeps_the_last_checkpoint(train, monkeypatch, tmp_path):
     train(steps=2)
     monkeypatch.setattr(
-        "treadle.training.folder.save_file", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left"))
+        "treadle.training.saving.write_tensors", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left"))
     )
     with pytest.raises(TreadleError, match="No space left"):
         train(steps=4)
@@ -311,8 +287,10 @@ def test_lora_trains_only_adapters_and_what_is_new_and_merges_on_export(train, p
     ids = list(range(5, 30))
     merged = families.our_logits(treadle.load(run), ids)
     assert_close(families.their_logits(families.load(tmp_path / "hf"), ids), merged)
-    apart = treadle.LanguageModel(open_checkpoint(run).load(torch.device("cpu"), merge_lora=False), None)
-    assert_close(families.our_logits(apart, ids), merged)
+    apart = Transformer(open_checkpoint(run).config)
+    for name, value in after.items():
+        assign(apart, name, value)
+    assert_close(families.our_logits(treadle.LanguageModel(apart, None), ids), merged)
     assert not torch.allclose(families.our_logits(treadle.load(still), ids), merged, atol=1e-3)
 
 

@@ -6,7 +6,7 @@ Names are imported when first used, so that `treadle --help` does not wait for P
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import TreadleError
+from treadle.errors import RunFailed, TreadleError
 
 if TYPE_CHECKING:
     from treadle.checkpoints.export import export
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from treadle.training.run import train
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "LanguageModel", "TreadleError", "evaluate", "export", "load", "prepare", "train"]
+__all__ = ["Completion", "LanguageModel", "RunFailed", "TreadleError", "evaluate", "export", "load", "prepare", "train"]
 
 _HOMES = {
     "Completion": "completion",

@@ -23,7 +23,7 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10}, "\ufffd")
 
 def bar(*more: TextColumn) -> Progress:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), *more)
-    hidden = not (console.is_terminal or console.is_jupyter)
+    hidden = console.quiet or not (console.is_terminal or console.is_jupyter)
     return Progress(
         *columns, TimeRemainingColumn(), console=console, transient=True, disable=hidden, refresh_per_second=2
     )

@@ -1,4 +1,4 @@
-"""The one exception that means "the user can fix this", and helpers that raise it."""
+"""The exception that means "the user can fix this", and helpers that raise it."""
 
 import contextlib
 import difflib
@@ -10,6 +10,10 @@ from typing import Any
 
 class TreadleError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line prints it and exits with 2."""
+
+
+class RunFailed(RuntimeError):
+    """A training process died or froze, and starting again did not help. The command line exits with 1."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

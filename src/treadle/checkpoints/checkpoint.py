@@ -54,28 +54,32 @@ class Checkpoint:
         precision: Precision | None = None,
         config: ModelConfig | None = None,
         known_tokens: int | None = None,
-        merge_lora: bool = True,
     ) -> Transformer:
-        """Read the weights one at a time into their final place and precision.
-
-        `config` may have a longer context or more tokens. Embeddings from `known_tokens` on are made anew.
-        """
-        config = config or self.config
-        model = Transformer(config)
-        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        """Read the weights one at a time into their final place and precision."""
+        model = Transformer(config or self.config)
         matrices, rest = self._dtypes(device, precision)
-        for name, value in self._weights(merge_lora):
-            value = resize(name, value, shapes[name], known_tokens)
-            large = is_large_matrix(name, shapes[name])
-            placed = ops.allocate(shapes[name], (matrices or value.dtype) if large else rest, device)
+        for name, value in self.values(config, known_tokens):
+            shape = model.get_parameter(name).shape
+            large = is_large_matrix(name, shape)
+            placed = ops.allocate(shape, (matrices or value.dtype) if large else rest, device)
             ops.copy_into(placed.view(value.shape), value)
             if placed.dtype == torch.float16 and value.dtype != torch.float16 and placed.isinf().any():
                 raise TreadleError(f"The weight {name} is too large for fp16. Use --precision bf16.")
             assign(model, name, ops.quantize(placed) if large and precision == "int8" else placed)
-        for name in () if merge_lora else (name for name in self.files if ".lora_" in name):
-            assign(model, name, self.files[name].to(device, copy=True))
-        self.files.close()
         return model
+
+    def values(
+        self, config: ModelConfig | None = None, known_tokens: int | None = None, merge_lora: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Each weight's elements in order, mapped from its file, so only what is copied is read.
+
+        `config` may have a longer context or more tokens. Embeddings from `known_tokens` on are made anew.
+        """
+        shapes = {name: each.shape for name, each in Transformer(config or self.config).named_parameters()}
+        for name, value in self._weights(merge_lora):
+            yield name, resize(name, value, shapes[name], known_tokens)
+        yield from ((name, self.files[name]) for name in self.files if ".lora_" in name and not merge_lora)
+        self.files.close()
 
     def _dtypes(self, device: torch.device, precision: Precision | None) -> tuple[torch.dtype | None, torch.dtype]:
         """Of the large matrices, None meaning as stored; and of the other weights and the arithmetic."""

@@ -4,11 +4,8 @@ import dataclasses
 import json
 from pathlib import Path
 
-from safetensors.torch import save_file
-
 from treadle.checkpoints.locate import MODEL_FILE
 from treadle.errors import read_json, reading
-from treadle.model import Transformer
 from treadle.settings.fields import parse
 from treadle.settings.model import ModelConfig
 from treadle.storage import FORMAT, check_format
@@ -16,10 +13,10 @@ from treadle.text import Tokenizer
 from treadle.text.files import write_tokenizer
 
 
-def write_model(folder: Path, model: Transformer, tokenizer: Tokenizer, family: str | None) -> None:
-    save_file({name: value.detach() for name, value in model.named_parameters()}, folder / "model.safetensors")
-    write_tokenizer(tokenizer, folder, closed=model.config.arch == "encoder-decoder")
-    description = {"format": FORMAT, "family": family, "config": dataclasses.asdict(model.config)}
+def describe_model(folder: Path, config: ModelConfig, tokenizer: Tokenizer, family: str | None) -> None:
+    """Write all that goes with the weights."""
+    write_tokenizer(tokenizer, folder, closed=config.arch == "encoder-decoder")
+    description = {"format": FORMAT, "family": family, "config": dataclasses.asdict(config)}
     (folder / MODEL_FILE).write_text(json.dumps(description, indent=2), encoding="utf-8")
 
 

@@ -1,8 +1,10 @@
-"""Read tensors one at a time from safetensors or PyTorch files, sharded or not, without running their code."""
+"""Tensors on disk, one at a time: safetensors or PyTorch files, sharded or not. Their code is never run."""
 
+import json
+import math
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -73,6 +75,20 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def close(self) -> None:
         self._path, self._open, self._bytes_read = None, {}, 0
+
+
+def write_tensors(path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterator[Tensor]) -> None:
+    """A safetensors file of fp32 tensors, taken one at a time. The library's own writer needs them all at once."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % 64)  # so that the tensors are aligned
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for shape in shapes.values():
+            file.write(next(tensors).view(tuple(shape)).cpu().contiguous().numpy().astype("<f4", copy=False).data)
 
 
 def _shapes(path: Path) -> dict[str, tuple[int, ...]]:

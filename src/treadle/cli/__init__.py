@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from treadle.cli.parser import parse_arguments
-from treadle.errors import TreadleError
+from treadle.errors import RunFailed, TreadleError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -20,9 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
         getattr(module, f"run_{verb}")(**options)
         sys.stdout.flush()
-    except TreadleError as error:
+    except (TreadleError, RunFailed) as error:
         print(f"treadle: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, TreadleError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # the reader has what it wants, as with `| head`

@@ -12,10 +12,14 @@ from treadle.errors import TreadleError, needs_extra
 from treadle.settings.evaluation import Scoring
 from treadle.settings.fields import merge, parse, take
 from treadle.settings.loading import Loading
+from treadle.training.job import Job
+from treadle.training.watchdog import supervise
 
 
 def run_train(assignments: Sequence[str] = (), **options: Any) -> None:
-    outcome = treadle.train(**functools.reduce(merge, map(parse_assignment, assignments), options))
+    options = functools.reduce(merge, map(parse_assignment, assignments), options)
+    job = Job.of(**options)
+    outcome = treadle.train(**options) if job.settings.dry_run else supervise(job)
     if outcome:
         losses = {"loss": outcome.loss, "held-out loss": outcome.valid_loss}
         listed = "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)

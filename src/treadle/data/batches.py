@@ -14,7 +14,7 @@ from treadle.data.corpus import LENGTH, Corpus
 from treadle.data.objectives import PAIR, Example, Objective
 from treadle.data.packing import plan_rows
 from treadle.model import Document, Tokens
-from treadle.ops import key_of
+from treadle.ops import key_of, to_device
 
 Row = list[Example]
 _PERIOD = 10_000  # rows after which the order of weighted sources repeats
@@ -104,7 +104,7 @@ class Batch(NamedTuple):
             [each.scored + run.query_start for each, run in zip(examples, tokens.runs, strict=True)]
         )
         targets = np.concatenate([each.targets for each in examples])
-        return Batch(tokens, source, torch.from_numpy(scored).to(device), torch.from_numpy(targets).to(device))
+        return Batch(tokens, source, to_device(scored, device), to_device(targets, device))
 
 
 def token_count(example: Example) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 
 from treadle.checkpoints.locate import named_tokenizer
 from treadle.data.paths import STORE_FILE
-from treadle.data.sources import Source, as_list, tokenizer_for
+from treadle.data.sources import Source, tokenizer_for
 from treadle.data.store import write_store
 from treadle.errors import TreadleError, read_json
-from treadle.settings.data import Reading
+from treadle.settings.data import Reading, as_list
 from treadle.settings.fields import parse
 from treadle.settings.presets import PRESETS
 from treadle.storage import new_folder, require_unused

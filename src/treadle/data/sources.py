@@ -18,7 +18,7 @@ from treadle.data.records import Chat, Record, Text
 from treadle.data.store import framing_of, read_store, write_store
 from treadle.data.token_files import read_token_file
 from treadle.errors import TreadleError
-from treadle.settings.data import Reading
+from treadle.settings.data import Reading, describe
 from treadle.storage import FORMAT, new_folder
 from treadle.text import Tokenizer
 from treadle.text.files import learn_tokenizer, read_tokenizer, write_tokenizer
@@ -101,16 +101,6 @@ class Source:
         if not corpus.tokens:
             raise TreadleError(f"{self.name} holds no text. Give data that is not empty.")
         return corpus
-
-
-def as_list(data: Any) -> list[Any]:
-    """One source or a list of them. A list of rows is one source."""
-    several = isinstance(data, list | tuple) and not (data and isinstance(data[0], dict))
-    return list(data) if several else [] if data is None else [data]
-
-
-def describe(data: Any) -> str:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else f"the {type(data).__name__} given"
 
 
 def tokenizer_for(sources: Sequence[Source], size: int) -> Tokenizer:

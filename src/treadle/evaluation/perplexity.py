@@ -18,12 +18,13 @@ from treadle.data.batches import text_example, token_count
 from treadle.data.corpus import LENGTH, Corpus
 from treadle.data.lengths import SUFFIX, suffix_rate
 from treadle.data.objectives import Controls, Example, Objective
-from treadle.data.sources import Source, as_list
+from treadle.data.sources import Source
 from treadle.errors import TreadleError
 from treadle.evaluation.scores import score
 from treadle.language_model import LanguageModel
 from treadle.ops import key_of
 from treadle.ops.devices import pick_device
+from treadle.settings.data import as_list
 from treadle.settings.evaluation import Scoring
 from treadle.settings.fields import parse, take
 from treadle.settings.loading import Loading

@@ -45,8 +45,12 @@ class SelfAttention(Attention):
         q, (k, v) = self.queries(x), self.keys_and_values(x)
         if order.angles is not None:
             q, k = (ops.rotate(each, order.angles, self.config.rotary.interleaved) for each in (q, k))
-        scoring = ops.Scoring(self.scale, self.pattern, order.bias, noise(training, self.config.dropout.attention, 0))
-        out = rings.attend(q, k, v, tokens, scoring) if rings else ops.attend(q, k, v, tokens.runs, scoring)
+        pattern = self.pattern if order.spans is None else ops.Pattern()  # so that all layers compile alike
+        scoring = ops.Scoring(self.scale, pattern, order.bias, noise(training, self.config.dropout.attention, 0))
+        if rings is None:
+            out = ops.attend(q, k, v, tokens.runs if order.spans is None else order.spans, scoring)
+        else:
+            out = rings.attend(q, k, v, tokens, scoring)
         return self.out(out.flatten(1))
 
 
@@ -61,5 +65,6 @@ class CrossAttention(Attention):
             out = source.attend_across(q, tokens, scoring)
         else:
             encoded, source_tokens = source
-            out = ops.attend(q, *self.keys_and_values(encoded), tokens.runs_over(source_tokens.documents), scoring)
+            runs = tokens.runs_over(source_tokens.documents) if tokens.across is None else tokens.across
+            out = ops.attend(q, *self.keys_and_values(encoded), runs, scoring)
         return self.out(out.flatten(1))

@@ -26,6 +26,11 @@ def is_step(documents: Sequence[Document]) -> bool:
     return all(each.length <= STEP_TOKENS and not each.prefix for each in documents)
 
 
+def _reads_in_place(q: Tensor, tokens: Tokens) -> bool:
+    """Without the CPU's kernel each query reads its slot anew, which suits only one query to a slot."""
+    return is_step(tokens.documents) and (ops.tuned(q) or len(q) == len(tokens.documents))
+
+
 class Rings:
     """One layer's keys and values, each [slots, kv_heads, capacity, head_width].
 
@@ -34,11 +39,11 @@ class Rings:
 
     def __init__(self, empty: Tensor, window: int) -> None:
         self.keys, self.values, self.window = empty, empty, window
-        self.lengths = torch.zeros(0, dtype=torch.long)  # of each slot's source, in a cross-attention layer
+        self.lengths = empty.new_zeros(0, dtype=torch.long)  # of each slot's source, in a cross-attention layer
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, scoring: ops.Scoring) -> Tensor:
         """Attend over what is stored and over k and v, and store those too."""
-        if is_step(tokens.documents) and ops.tuned(q):
+        if _reads_in_place(q, tokens):
             self.store(k, v, tokens)
             return ops.attend_cached(q, self.keys, self.values, (tokens.slots, tokens.positions), scoring, None)
         keys, values, seen = [], [], []
@@ -55,10 +60,11 @@ class Rings:
 
     def attend_across(self, q: Tensor, tokens: Tokens, scoring: ops.Scoring) -> Tensor:
         """Attend over the whole of each slot's source."""
-        if is_step(tokens.documents) and ops.tuned(q):
+        if _reads_in_place(q, tokens):
             where = (tokens.slots, tokens.positions)
             return ops.attend_cached(q, self.keys, self.values, where, scoring, self.lengths)
-        lengths = [(each.slot, int(self.lengths[each.slot])) for each in tokens.documents]
+        by_slot = self.lengths.tolist()
+        lengths = [(each.slot, by_slot[each.slot]) for each in tokens.documents]
         keys, values = zip(*(self._read(slot, 0, length) for slot, length in lengths), strict=True)
         runs = tokens.runs_over([Document(length, prefix=length) for _, length in lengths])
         return ops.attend(q, torch.cat(keys), torch.cat(values), runs, scoring)
@@ -129,7 +135,7 @@ class Cache:
         """Make room for encoder inputs, for `Transformer.remember`."""
         self.reserve(max(row.slot for row in rows) + 1, source_length=max(len(row.ids) for row in rows))
         for rings in self.sources:
-            rings.lengths[[row.slot for row in rows]] = torch.tensor([len(row.ids) for row in rows])
+            rings.lengths[[row.slot for row in rows]] = rings.lengths.new_tensor([len(row.ids) for row in rows])
         return [Document(len(row.ids), prefix=len(row.ids), slot=row.slot) for row in rows]
 
     def reserve(self, slots: int, length: int = 0, source_length: int = 0) -> None:

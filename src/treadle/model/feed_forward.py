@@ -1,5 +1,7 @@
 """The feed-forward sublayer, dense or as a mixture of experts."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,9 +23,19 @@ class FeedForward(nn.Module):
         self.down = Linear(hidden, config.width, bias)
 
     def forward(self, x: Tensor, training: Training | None, which_tokens: Tensor | None = None) -> Tensor:
-        inputs = (self.up(x),) if self.gate is None else (self.gate(x), self.up(x))
-        hidden = ops.activate(self.config.activation, *inputs)
-        return self.down(ops.dropout(hidden, noise(training, self.config.dropout.hidden, 0), which_tokens))
+        return _feed_forward(self.config, lambda name, x: getattr(self, name)(x), x, training, which_tokens)
+
+
+def _feed_forward(
+    config: ModelConfig,
+    project: Callable[[str, Tensor], Tensor],
+    x: Tensor,
+    training: Training | None,
+    which_tokens: Tensor | None,
+) -> Tensor:
+    inputs = (project("gate", x), project("up", x)) if config.gated else (project("up", x),)
+    hidden = ops.activate(config.activation, *inputs)
+    return project("down", ops.dropout(hidden, noise(training, config.dropout.hidden, 0), which_tokens))
 
 
 class Routing(NamedTuple):
@@ -38,7 +50,7 @@ class Experts(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.settings = config.experts
+        self.config, self.settings = config, config.experts
         self.router = Linear(config.width, config.experts.count)
         hidden = config.experts.hidden or config.hidden
         self.experts = nn.ModuleList(FeedForward(config, hidden) for _ in range(config.experts.count))
@@ -51,22 +63,42 @@ class Experts(nn.Module):
             gates = gates / gates.sum(-1, keepdim=True)
 
         by_expert = chosen.flatten().argsort(stable=True)
-        load = chosen.flatten().bincount(minlength=len(self.experts))
-        owners, sizes = by_expert // self.settings.active, load.tolist()
+        picks = torch.zeros_like(chances).scatter(1, chosen, 1.0)
+        owners, sizes = by_expert // self.settings.active, picks.sum(0, dtype=torch.long)
         inputs, weights = x.index_select(0, owners), gates.flatten()[by_expert, None].to(x.dtype)
         out = torch.zeros_like(x)
-        shares = zip(self.experts, inputs.split(sizes), owners.split(sizes), weights.split(sizes), strict=True)
-        for index, (expert, rows, which, gate) in enumerate(shares):
-            if training:  # an idle expert runs too, so that it gets a gradient of zero and not none
-                out.index_add_(0, which, expert(rows, training.within(index), which) * gate)
-            elif len(rows):
-                out.index_add_(0, which, expert(rows, None) * gate)
-        return out, Routing(_imbalance(chances, chosen, tokens), load) if training else None
+        if self._can_group(x):
+            grouped = functools.partial(self._project, chosen.flatten()[by_expert], sizes.cumsum(0))
+            out = out.index_add(0, owners, _feed_forward(self.config, grouped, inputs, training, owners) * weights)
+        else:
+            shares = (each.split(sizes.tolist()) for each in (inputs, owners, weights))
+            for expert, rows, which, gate in zip(self.experts, *shares, strict=True):
+                if training or len(rows):  # an idle expert runs too, so that it gets a gradient of zero and not none
+                    out.index_add_(0, which, expert(rows, training, which) * gate)
+        return out, None if training is None else _routing(chances, picks, tokens)
+
+    def _can_group(self, x: Tensor) -> bool:
+        """Grouped products read nothing back to the host. They take bf16, and sizes that are multiples of 8."""
+        in_bf16 = x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
+        return in_bf16 and all(size % 8 == 0 for each in self.experts[0].parameters() for size in each.shape)
+
+    def _project(self, experts: Tensor, ends: Tensor, name: str, x: Tensor) -> Tensor:
+        """What each row's own expert makes of it in the layer `name`. The rows are sorted by expert."""
+        layers = [getattr(expert, name) for expert in self.experts]
+        out = ops.grouped_linear(x, [each.weight for each in layers], ends)
+        if layers[0].bias is not None:
+            out = out + torch.stack([each.bias for each in layers])[experts].to(out.dtype)
+        if layers[0].lora_down is not None:
+            low = ops.grouped_linear(x, [each.lora_down for each in layers], ends)
+            out = out + ops.grouped_linear(low, [each.lora_up for each in layers], ends)
+        return out
 
 
-def _imbalance(chances: Tensor, chosen: Tensor, tokens: Tokens) -> Tensor:
-    """The Switch Transformer's loss (Fedus et al., 2021) of each document, times its length, summed."""
-    experts, lengths = chances.shape[1], [document.length for document in tokens.documents]
-    picks = torch.zeros_like(chances).scatter_(1, chosen, 1 / chosen.shape[1])
-    documents = zip(picks.split(lengths), chances.split(lengths), strict=True)
-    return experts * torch.stack([share.mean(0) @ chance.sum(0) for share, chance in documents]).sum()
+def _routing(chances: Tensor, picks: Tensor, tokens: Tokens) -> Routing:
+    """With the Switch Transformer's loss (Fedus et al., 2021) of each document, times its length."""
+    if isinstance(tokens.places, Tensor):
+        picks = picks * (tokens.places >= 0)[:, None]
+    firsts = torch.arange(len(picks), device=picks.device) - tokens.positions  # of each token's document
+    counts = torch.zeros_like(picks).index_add(0, firsts, picks)[firsts]
+    shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
+    return Routing(chances.shape[1] * (shares * chances).sum(), picks.sum(0))

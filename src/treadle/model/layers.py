@@ -1,4 +1,4 @@
-"""The modules that hold weights. They make shapes only; values come from a checkpoint or `initialize`."""
+"""The modules that hold weights. They make shapes only; values come from a checkpoint or `fresh_values`."""
 
 import torch
 from torch import Tensor, nn

@@ -1,9 +1,11 @@
 """The ways to tell a model about order: added to its input, turned into queries and keys, or as a bias."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle import ops
@@ -16,6 +18,7 @@ class Order(NamedTuple):
 
     angles: Tensor | None = None  # for `ops.rotate`
     bias: Tensor | None = None  # for `ops.Scoring`
+    spans: ops.Spans | None = None  # this layer's, where shapes are fixed
 
 
 class Positions(nn.Module):
@@ -29,23 +32,38 @@ class Positions(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Order]:
         config, precise = self.config, torch.promote_types(x.dtype, torch.float32)
+        constants = _constants(config, self.two_way, x.device, precise)
         match config.positions:
             case "learned":
                 return ops.add(x, self.table(positions)), Order()
             case "sinusoidal":
-                waves = ops.waves(positions, frequencies(config.width, 10000).to(x.device, precise))
-                return ops.add(x, waves.to(x.dtype)), Order()
+                return ops.add(x, ops.waves(positions, constants).to(x.dtype)), Order()
             case "rotary":
-                turning = rotary_frequencies(config).to(x.device, precise)
-                return x, Order(angles=ops.waves(positions, turning, config.rotary.magnitude))
+                return x, Order(angles=ops.waves(positions, constants, config.rotary.magnitude))
             case "alibi":
-                distances = torch.arange(-config.context, config.context + 1).abs()
-                return x, Order(bias=(-alibi_slopes(config.heads)[:, None] * distances).to(x.device, precise))
+                return x, Order(bias=constants)
             case "t5":
-                distances = torch.arange(-config.max_distance, config.max_distance + 1)
-                buckets = t5_buckets(distances, config.buckets, config.max_distance, self.two_way)
-                return x, Order(bias=self.buckets.weight[buckets.to(x.device)].T.to(precise).contiguous())
+                return x, Order(bias=F.embedding(constants, self.buckets.weight).T.to(precise).contiguous())
         return x, Order()
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _constants(config: ModelConfig, two_way: bool, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Kept on the device, so that a step copies nothing from the host."""
+    match config.positions:
+        case "sinusoidal":
+            values = frequencies(config.width, 10000)
+        case "rotary":
+            values = rotary_frequencies(config)
+        case "alibi":
+            values = -alibi_slopes(config.heads)[:, None] * torch.arange(-config.context, config.context + 1).abs()
+        case "t5":
+            distances = torch.arange(-config.max_distance, config.max_distance + 1)
+            return t5_buckets(distances, config.buckets, config.max_distance, two_way).to(device)
+        case _:
+            values = torch.empty(0)
+    return values.to(device, dtype)
 
 
 def frequencies(width: int, base: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -30,14 +31,18 @@ class Tokens:
     positions: Tensor
     slots: Tensor
     documents: Sequence[Document]
-    first: int = 0  # where these tokens begin in the step's whole batch; dropout counts from there
+    # Each token's place in the step's whole batch, which dropout counts by; or the first one's, if they follow on.
+    places: int | Tensor = 0  # padding has -1
+    # Where shapes are fixed, these say what the documents would.
+    spans: Sequence[ops.Spans] = ()  # for each layer
+    across: ops.Spans | None = None  # into the source
 
     @staticmethod
     def pack(ids: Sequence[Ids], documents: Sequence[Document], device: torch.device, first: int = 0) -> "Tokens":
         positions = [np.arange(each.position, each.position + each.length) for each in documents]
         slots = [np.full(each.length, each.slot) for each in documents]
         columns = np.stack([np.concatenate(column) for column in (ids, positions, slots)]).astype(np.int64)
-        flat_ids, flat_positions, flat_slots = torch.from_numpy(columns).to(device)
+        flat_ids, flat_positions, flat_slots = ops.to_device(columns, device)
         return Tokens(flat_ids, flat_positions, flat_slots, documents, first)
 
     @functools.cached_property
@@ -62,20 +67,26 @@ def _starts(documents: Sequence[Document]) -> list[int]:
 class Training:
     """What sets a training pass apart. Scoring and sampling pass none."""
 
-    key: int  # of this step's dropout
+    key: int | Tensor  # of this step's dropout
     recompute: float = 0.0  # the share of layers whose activations are not kept
-    first_token: int = 0
+    places: int | Tensor = 0  # as in `Tokens`
+    part: int = 0  # within a sublayer that is split across processes, which share of it this is
 
-    def within(self, part: int) -> "Training":
+    def within(self, site: int) -> "Training":
         """The same for one stack, layer or sublayer, with random streams of its own."""
-        return replace(self, key=ops.key_of(self.key, part))
+        return replace(self, key=ops.key_of(self.key, site))
 
 
-def within(training: Training | None, part: int) -> Training | None:
-    return training and training.within(part)
+def within(training: Training | None, site: int) -> Training | None:
+    return None if training is None else training.within(site)
 
 
 def noise(training: Training | None, rate: float, site: int) -> ops.Noise | None:
     if training is None or rate == 0:
         return None
-    return ops.Noise(rate, training.within(site).key, training.first_token)
+    return ops.Noise(rate, training.within(site).key, training.places, training.part)
+
+
+def is_recomputed(layer: int, share: float) -> bool:
+    """Spread evenly from the first layer on, so that each stage of a pipeline has its part."""
+    return math.ceil((layer + 1) * share - 1e-6) > math.ceil(layer * share - 1e-6)

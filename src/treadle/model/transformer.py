@@ -12,7 +12,7 @@ from treadle.model.cache import Cache, Rings
 from treadle.model.feed_forward import Experts, FeedForward, Routing
 from treadle.model.layers import Linear, Norm, Table
 from treadle.model.positions import Order, Positions
-from treadle.model.tokens import Tokens, Training, noise, within
+from treadle.model.tokens import Tokens, Training, is_recomputed, noise, within
 from treadle.settings.model import ModelConfig
 
 Source = tuple[Tensor, Tokens]  # an encoder's output, and the tokens that it read
@@ -74,15 +74,16 @@ class Stack(nn.Module):
     def forward(
         self, x: Tensor, tokens: Tokens, source: Source | None, cache: Cache | None, training: Training | None
     ) -> Output:
-        training = training and replace(training, first_token=tokens.first)
+        training = None if training is None else replace(training, places=tokens.places)
         x, order = self.positions(x, tokens.positions)
         x = ops.dropout(x, noise(training, self.config.dropout.embedding, -1))
-        recomputed = round(training.recompute * len(self.blocks)) if training else 0
         routings = []
         for layer, block in enumerate(self.blocks):
             rings, across = cache.layer(layer) if cache else (None, source)
+            order = order._replace(spans=tokens.spans[layer]) if tokens.spans else order
             arguments = (x, tokens, order, rings, across, within(training, layer))
-            x, routing = ops.recompute(block, *arguments) if layer < recomputed else block(*arguments)
+            again = training is not None and is_recomputed(layer, training.recompute)
+            x, routing = ops.recompute(block, *arguments) if again else block(*arguments)
             if routing:
                 routings.append(routing)
         return Output(ops.dropout(self.norm(x), noise(training, self.config.dropout.hidden, -2)), routings)
@@ -103,7 +104,8 @@ class Transformer(nn.Module):
         self, tokens: Tokens, source: Tokens | None = None, cache: Cache | None = None, training: Training | None = None
     ) -> Output:
         """`source` is an encoder's input, a document for each of `tokens`. With a cache, `remember` takes it."""
-        encoded, routings = None, list[Routing]()
+        encoded = None
+        routings: list[Routing] = []
         if source is not None:
             hidden, routings = self._encode(source, within(training, 0))
             encoded = (hidden, source)

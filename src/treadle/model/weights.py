@@ -1,5 +1,6 @@
 """Giving a model its values: at random, with LoRA adapters, or rounded to 8 bits."""
 
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle import ops
-from treadle.model.layers import Linear
+from treadle.model.layers import Linear, weight
 from treadle.model.transformer import Transformer
+from treadle.settings.model import ModelConfig
 
 
 def assign(model: nn.Module, name: str, value: Tensor | ops.Int8) -> None:
@@ -27,12 +29,13 @@ def is_large_matrix(name: str, shape: torch.Size) -> bool:
     return len(shape) == 2 and ".positions." not in name and ".router." not in name
 
 
-def initialize(model: Transformer, seed: int, device: torch.device) -> None:
-    """Draw fresh fp32 weights. Each sublayer starts by adding nothing, which lets training begin at a high rate."""
-    config = model.config
-    for index, (name, parameter) in enumerate(list(model.named_parameters())):
-        value = ops.allocate(parameter.shape, torch.float32)
+def fresh_values(config: ModelConfig, seed: int, wanted: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Random fp32 weights. Each sublayer starts by adding nothing, which lets training begin at a high rate."""
+    for index, (name, parameter) in enumerate(Transformer(config).named_parameters()):
         owner, kind = name.split(".")[-2:]
+        if wanted is not None and name not in wanted:
+            continue
+        value = ops.allocate(parameter.shape, torch.float32)
         if kind == "bias" or owner in ("out", "down", "buckets"):
             value.zero_()
         elif owner.endswith("norm"):
@@ -46,24 +49,22 @@ def initialize(model: Transformer, seed: int, device: torch.device) -> None:
             elif owner in ("embedding", "table", "head", "router"):
                 spread *= 0.5
             value.normal_(0, spread, generator=torch.Generator().manual_seed(ops.key_of(seed, index)))
-        assign(model, name, value.to(device))
+        yield name, value
 
 
-def lora_shapes(model: Transformer, rank: int) -> dict[str, torch.Size]:
-    shapes: dict[str, torch.Size] = {}
+def add_lora(model: Transformer, rank: int) -> None:
+    """Give each projection in the blocks the shapes of a low-rank term (Hu et al., 2021)."""
     for name, layer in model.named_modules():
         if isinstance(layer, Linear) and ".blocks." in name and not name.endswith(".router"):
             outputs, inputs = layer.weight.shape
-            shapes |= {f"{name}.lora_down": torch.Size((rank, inputs)), f"{name}.lora_up": torch.Size((outputs, rank))}
-    return shapes
+            layer.lora_down, layer.lora_up = weight(rank, inputs), weight(outputs, rank)
 
 
-def add_lora(model: Transformer, rank: int, seed: int) -> None:
-    """Give each projection in the blocks a low-rank term that starts at zero (Hu et al., 2021)."""
-    for index, (name, shape) in enumerate(lora_shapes(model, rank).items()):
-        spread = shape[1] ** -0.5 if name.endswith("down") else 0
-        value = torch.randn(shape, generator=torch.Generator().manual_seed(ops.key_of(seed, index))) * spread
-        assign(model, name, value.to(model.device))
+def fresh_lora(shapes: Mapping[str, torch.Size], seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Values for the adapters among `shapes`, whose terms start at zero."""
+    for index, name in enumerate(name for name in shapes if ".lora_" in name):
+        spread = shapes[name][1] ** -0.5 if name.endswith("down") else 0
+        yield name, spread * torch.randn(shapes[name], generator=torch.Generator().manual_seed(ops.key_of(seed, index)))
 
 
 def int8_draft(model: Transformer) -> Transformer:

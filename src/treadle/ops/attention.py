@@ -1,8 +1,9 @@
 """The one attention operator: any visibility, a bias by distance and dropout, in memory linear in length."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,26 +11,19 @@ from torch import Tensor
 from treadle.ops.arena import dense, temporary
 from treadle.ops.cpu import cached, flash
 from treadle.ops.cpu.tape import call, refuse_recording, workers
-from treadle.ops.dispatch import needs_grad, tuned
-from treadle.ops.noise import Noise, branch, random_word
+from treadle.ops.dispatch import decoding_on_gpu, gpu_kernels, needs_grad, tuned
+from treadle.ops.noise import Noise, random_word
 from treadle.ops.recompute import recompute
+from treadle.ops.scoring import Scoring, weigh
+from treadle.ops.spans import Spans, attend_spans
 from treadle.ops.visibility import FIXED, GLOBAL, Pattern, Run, reach, visible
 
-_BLOCK = 128  # queries that the portable path takes at a time
 
-
-class Scoring(NamedTuple):
-    """What turns a layer's dot products into attention weights."""
-
-    scale: float
-    pattern: Pattern = Pattern()
-    # [heads, 2r + 1]: column r + d is added where a query is d positions after a key. Past r it is constant.
-    bias: Tensor | None = None
-    noise: Noise | None = None
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run], scoring: Scoring) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run] | Spans, scoring: Scoring) -> Tensor:
     """q is [queries, heads, width], k and v are [keys, kv_heads, width], and `runs` covers each in order."""
+    q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, a norm may have widened them
+    if isinstance(runs, Spans):
+        return attend_spans(q, k, v, runs, scoring)
     refuse_recording()
     if tuned(q):
         padded = None if scoring.bias is None else F.pad(scoring.bias, (flash.TILE, flash.TILE), "replicate")
@@ -42,20 +36,35 @@ def attend(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run], scoring: Scorin
 def attend_cached(
     q: Tensor, keys: Tensor, values: Tensor, where: tuple[Tensor, Tensor], scoring: Scoring, lengths: Tensor | None
 ) -> Tensor:
-    """Attend on a CPU from rings [slots, kv_heads, capacity, width], given each query's slot and position.
+    """Attend from rings [slots, kv_heads, capacity, width], given each query's slot and position.
 
     Queries see the past, their own keys included; or, for cross attention, the first `lengths[slot]` keys.
     """
-    out, bias = temporary(q), scoring.bias
-    queries = (q, q.shape[1], float(scoring.scale), bias, 0 if bias is None else bias.shape[1], lengths)
-    call(cached.attend_cached, len(q), out, queries, (keys, values, *keys.shape[1:], *where), scoring.pattern)
-    return out
+    if tuned(q):
+        out, bias = temporary(q), scoring.bias
+        queries = (q, q.shape[1], float(scoring.scale), bias, 0 if bias is None else bias.shape[1], lengths)
+        call(cached.attend_cached, len(q), out, queries, (keys, values, *keys.shape[1:], *where), scoring.pattern)
+        return out
+    if decoding_on_gpu(q) and scoring.pattern.kind < FIXED:
+        return gpu_kernels().attend_cached(q.contiguous(), keys, values, where, scoring, lengths)
+    slots, query, capacity = where[0], where[1][:, None], keys.shape[2]
+    key = torch.arange(capacity, device=q.device)
+    if lengths is None:
+        key = query - (query - key) % capacity  # the newest position that lives at each place
+        seen = (key >= 0) & visible(query, key, 0, scoring.pattern)
+    else:
+        seen = key < lengths[slots, None]
+    # A place that was never written may hold anything, even NaN.
+    k, v = (each[slots].where(seen[:, None, :, None], 0) for each in (keys, values))
+    return weigh(q[:, :, None], k, v, seen[:, None], (query - key)[:, None], scoring)[:, :, 0]
 
 
 def store_cached(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, where: tuple[Tensor, Tensor]) -> None:
     """Write k and v into their rings. No two of them may fall on the same place."""
     if tuned(k):
         call(cached.store, len(k), (keys, values, *keys.shape[1:], *where), k.contiguous(), v.contiguous())
+    elif decoding_on_gpu(k):
+        gpu_kernels().store_cached(k.contiguous(), v.contiguous(), keys, values, where)
     else:
         slots, places = where[0], where[1] % keys.shape[2]
         keys[slots, :, places], values[slots, :, places] = k, v
@@ -70,7 +79,15 @@ class _Flash(torch.autograd.Function):
         tensors = (q, k, v, temporary(q), q.new_empty(q.shape[1], len(q)), bias)
         noise = scoring.noise or Noise(0, 0, 0)
         sizes = (0 if bias is None else bias.shape[1], len(q), k.shape[1], q.shape[1], len(k), q.shape[2])
-        ctx.rest = (*sizes, float(scoring.scale), noise.key, noise.threshold, noise.first_token, runs)
+        ctx.rest = (
+            *sizes,
+            float(scoring.scale),
+            noise.key,
+            noise.threshold,
+            noise.places,
+            noise.part * q.shape[1],
+            runs,
+        )
         ctx.pattern = scoring.pattern
         ctx.save_for_backward(*tensors)
         call(flash.attend_forward, len(runs), (*tensors, *ctx.rest), ctx.pattern)  # the fields of flash.Job
@@ -102,44 +119,39 @@ def _attend_document(q: Tensor, k: Tensor, v: Tensor, run: Run, scoring: Scoring
             by_head = (each.transpose(0, 1)[None] for each in (q, k, v))
             options = {"is_causal": not sees_all, "scale": scoring.scale, "enable_gqa": q.shape[1] != k.shape[1]}
             return F.scaled_dot_product_attention(*by_head, **options)[0].transpose(0, 1)  # type: ignore[arg-type]
-    keys, values, results = k.split(_BLOCK), v.split(_BLOCK), []
-    for index, block in enumerate(q.split(_BLOCK)):
-        offset = index * _BLOCK
-        seen = _key_blocks(run, pattern, run.query_position + offset, len(block))
-        arguments = (block, [keys[j] for j in seen], [values[j] for j in seen], seen, offset, run, scoring)
+    size = 128 if q.is_cpu else 1024  # an accelerator would rather waste arithmetic than launches
+    keys, values, results = k.split(size), v.split(size), []
+    for index, block in enumerate(q.split(size)):
+        seen = _key_blocks(run, pattern, run.query_position + index * size, len(block), size)
+        starts = [index * size, *(j * size for j in seen)]
+        arguments = (block, [keys[j] for j in seen], [values[j] for j in seen], starts, run, scoring)
         again = needs_grad(q, k, v, scoring.bias)
         results.append(recompute(_attend_block, *arguments) if again else _attend_block(*arguments))
     return torch.cat(results)
 
 
-def _key_blocks(run: Run, pattern: Pattern, first: int, count: int) -> list[int]:
+def _key_blocks(run: Run, pattern: Pattern, first: int, count: int, size: int) -> list[int]:
     """The blocks of keys that any of these queries sees."""
     low, high = (each - run.key_position for each in reach(first, first + count - 1, run.prefix, pattern.window))
-    blocks = range(max(low, 0) // _BLOCK, (min(high, run.key_count) - 1) // _BLOCK + 1)
+    blocks = range(max(low, 0) // size, (min(high, run.key_count) - 1) // size + 1)
     if pattern.kind < FIXED:
         return list(blocks)
-    keys = run.key_position + torch.arange(blocks.start * _BLOCK, blocks.stop * _BLOCK)
-    seen = visible(torch.arange(first, first + count)[:, None], keys, run.prefix, pattern)
-    return [j for j, any_seen in zip(blocks, seen.any(0).view(-1, _BLOCK).any(1), strict=True) if any_seen]
+    keys = run.key_position + np.arange(blocks.start * size, blocks.stop * size)
+    seen = visible(np.arange(first, first + count)[:, None], keys, run.prefix, pattern)
+    return [j for j, any_seen in zip(blocks, seen.any(0).reshape(-1, size).any(1), strict=True) if any_seen]
 
 
 def _attend_block(
-    q: Tensor, keys: list[Tensor], values: list[Tensor], seen: list[int], offset: int, run: Run, scoring: Scoring
+    q: Tensor, keys: list[Tensor], values: list[Tensor], starts: list[int], run: Run, scoring: Scoring
 ) -> Tensor:
+    """`starts` says where in the run q begins, and then each block of keys."""
     heads, device = q.shape[1], q.device
-    k, v = (torch.cat(each).repeat_interleave(heads // each[0].shape[1], dim=1) for each in (keys, values))
-    rows = torch.arange(offset, offset + len(q), device=device)[:, None]
-    columns = torch.cat([torch.arange(j * _BLOCK, (j + 1) * _BLOCK, device=device) for j in seen])[: len(k)]
-    query, key = run.query_position + rows, run.key_position + columns
-    precise = torch.promote_types(q.dtype, torch.float32)  # unscaled logits, as GPT-Neo's, need the range
-    with torch.autocast(device.type, enabled=False):
-        logits = torch.einsum("qhd,khd->hqk", q.to(precise), k.to(precise)) * scoring.scale
-    if scoring.bias is not None:
-        radius = scoring.bias.shape[1] // 2
-        logits = logits + scoring.bias[:, (query - key).clamp(-radius, radius) + radius]
-    weights = logits.masked_fill(~visible(query, key, run.prefix, scoring.pattern), -torch.inf).softmax(-1)
+    rows, *columns = (
+        torch.arange(start, start + len(each), device=device) for start, each in zip(starts, [q, *keys], strict=True)
+    )
+    query, key, kept = run.query_position + rows[:, None], run.key_position + torch.cat(columns), None
     if noise := scoring.noise:
-        head_keys = branch(noise.key, torch.arange(heads, device=device))[:, None, None]
-        kept = random_word(branch(head_keys, noise.first_token + run.query_start + rows), key) >= noise.threshold
-        weights = weights * kept / (1 - noise.rate)
-    return torch.einsum("hqk,khd->qhd", weights.to(v.dtype), v)
+        streams = noise.stream_of(torch.arange(heads, device=device)[:, None], heads, run.query_start + rows)
+        kept = random_word(streams[..., None], key) >= noise.threshold
+    q, k, v = (each.transpose(0, 1) for each in (q, torch.cat(keys), torch.cat(values)))
+    return weigh(q, k, v, visible(query, key, run.prefix, scoring.pattern), query - key, scoring, kept).transpose(0, 1)

@@ -1,19 +1,22 @@
-"""The choice between a tuned CPU kernel and its PyTorch twin."""
+"""The choice between a tuned kernel and its PyTorch twin."""
 
 import contextlib
 import contextvars
+import importlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from treadle.ops.cpu import tape
+from treadle.ops.devices import runs_triton
 
 _portable = contextvars.ContextVar("portable", default=False)
 
 
 @contextlib.contextmanager
 def portable() -> Iterator[None]:
-    """Use only PyTorch's own operators within, as any device but the CPU does."""
+    """Use only PyTorch's own operators within, as devices without kernels of ours do."""
     token = _portable.set(True)
     try:
         yield
@@ -22,11 +25,30 @@ def portable() -> Iterator[None]:
 
 
 def tuned(x: torch.Tensor) -> bool:
-    """Whether kernels can take `x`. A caller that hears no must use PyTorch."""
+    """Whether the CPU's kernels can take `x`. A caller that hears no must use PyTorch."""
+    if torch.compiler.is_compiling():
+        return False
     if x.is_cpu and x.dtype == torch.float32 and not (_portable.get() or torch.is_autocast_enabled("cpu")):
         return True
     tape.refuse_recording()
     return False
+
+
+def tuned_on_gpu(x: torch.Tensor) -> bool:
+    """Whether the GPU's kernels can take `x`. Under a compiler, PyTorch's operators are fused instead."""
+    if not x.is_cuda or torch.compiler.is_compiling() or _portable.get():
+        return False
+    return x.dtype != torch.float64 and runs_triton(x.device)
+
+
+def decoding_on_gpu(x: torch.Tensor) -> bool:
+    """The same for the kernels of a decoding step, which take few rows and have no gradient."""
+    return tuned_on_gpu(x) and 0 < len(x) <= 64 and not torch.is_grad_enabled()
+
+
+def gpu_kernels() -> Any:
+    """Imported when first wanted, since only a machine with a GPU has Triton."""
+    return importlib.import_module("treadle.ops.gpu")
 
 
 def require_indices(indices: torch.Tensor, count: int) -> None:

@@ -1,5 +1,6 @@
 """Matrix products and table lookups. Weights are row-major [outputs, inputs], in any storage precision."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from treadle.ops.arena import temporary
 from treadle.ops.cpu import product, streaming
 from treadle.ops.cpu.tape import call
 from treadle.ops.cpu.tiles import STORAGE
-from treadle.ops.dispatch import needs_grad, require_indices, tuned
+from treadle.ops.dispatch import decoding_on_gpu, gpu_kernels, needs_grad, require_indices, tuned
 from treadle.ops.memory import allocate
 
 FEW_ROWS = 96  # up to here, packing the weights for a blocked product costs more than it saves
@@ -49,6 +50,8 @@ def linear(x: Tensor, weight: Tensor | Int8, bias: Tensor | None = None) -> Tens
     """x [rows, inputs] @ weight.T + bias, in the precision of x."""
     if not tuned(x):
         matrix = weight.rows(slice(None)) if isinstance(weight, Int8) else weight
+        if decoding_on_gpu(x) and len(x) == 1 and x.shape[1] <= gpu_kernels().LONGEST_ROW:
+            return gpu_kernels().linear(x.contiguous(), matrix, bias)
         return F.linear(x, matrix.to(x.dtype), None if bias is None else bias.to(x.dtype))
     if isinstance(weight, Tensor) and (len(x) > FEW_ROWS or needs_grad(x, weight, bias)):
         return _Linear.apply(x, weight, bias)
@@ -59,9 +62,15 @@ def linear(x: Tensor, weight: Tensor | Int8, bias: Tensor | None = None) -> Tens
     return out
 
 
+def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor) -> Tensor:
+    """One product in bf16, in which the rows of x from ends[i - 1] up to ends[i] meet weights[i]."""
+    stacked = torch.stack([each.bfloat16() for each in weights])
+    return F.grouped_mm(x.bfloat16(), stacked.mT, offs=ends.int())
+
+
 def multiply(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     """a @ b without autograd, added in place to the contiguous `onto` if there is one."""
-    if not (tuned(a) and a.numel() and b.numel()):
+    if not (tuned(a) and a.ndim == 2 and a.numel() and b.numel()):
         result = a @ b.to(a.dtype)
         return result if onto is None else onto.add_(result)
     out = temporary(a, (len(a), b.shape[1])) if onto is None else onto
@@ -73,8 +82,10 @@ def copy_into(target: Tensor, source: Tensor) -> None:
     """Into a contiguous tensor. PyTorch transposes on one core, which is half of the time that GPT-2 takes to load."""
     if source.ndim == 2 and source.stride(0) == 1 < source.stride(1) and tuned(source) and tuned(target):
         call(product.transpose, len(source), target, source, source.shape[1], source.stride(1))
+    elif source.is_cpu and not target.is_cpu and source.ndim == 2 and source.T.is_contiguous():
+        target.copy_(source.T.to(target.device).T)  # or the host would transpose and convert it, in a copy
     else:
-        target.copy_(source)
+        target.copy_(source.to(target.device))
 
 
 def look_up(table: Tensor | Int8, ids: Tensor) -> Tensor:

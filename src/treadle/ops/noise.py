@@ -6,6 +6,7 @@ The arithmetic here uses only operators, so the same lines serve Python integers
 from typing import Any, NamedTuple
 
 from numba.extending import register_jitable
+from torch import Tensor
 
 _WORD = 0xFFFFFFFF
 
@@ -31,7 +32,7 @@ def random_word(key: Any, index: Any) -> Any:
     return mix(key + index * 0x61C88647)
 
 
-def key_of(*counters: int) -> int:
+def key_of(*counters: Any) -> Any:
     key = 0
     for counter in counters:
         key = branch(branch(key, counter & _WORD), counter >> 32 & _WORD)
@@ -39,13 +40,21 @@ def key_of(*counters: int) -> int:
 
 
 class Noise(NamedTuple):
-    """The dropout at one site of the model."""
+    """The dropout at one site of the model. Where shapes are fixed, what varies from step to step is a tensor."""
 
     rate: float
-    key: int  # from the seed, the step, the layer and the site
-    first_token: int  # where these tokens begin in the step's whole batch
+    key: int | Tensor  # from the seed, the step, the layer and the site
+    places: int | Tensor  # each token's place in the step's whole batch; or the first one's, if they follow on
+    part: int = 0  # which of the layer's equal shares of heads or hidden units this is
 
     @property
     def threshold(self) -> int:
         """An element is dropped when its random word is below this."""
         return int(self.rate * 2**32)
+
+    def place_of(self, tokens: Tensor) -> Tensor:
+        return self.places[tokens] if isinstance(self.places, Tensor) else self.places + tokens
+
+    def stream_of(self, head: Tensor, heads: int, tokens: Tensor) -> Tensor:
+        """The key of each query's mask over its attention weights."""
+        return branch(branch(self.key, self.part * heads + head), self.place_of(tokens))

@@ -11,7 +11,7 @@ from treadle.ops.arena import dense, temporary
 from treadle.ops.cpu import rowwise as kernels
 from treadle.ops.cpu.scalar import ACTIVATIONS
 from treadle.ops.cpu.tape import call, workers
-from treadle.ops.dispatch import tuned
+from treadle.ops.dispatch import decoding_on_gpu, gpu_kernels, tuned
 from treadle.ops.noise import Noise, branch, random_word
 from treadle.settings.model import Activation
 
@@ -28,6 +28,8 @@ def add(x: Tensor | None, y: Tensor, factor: float = 1.0) -> Tensor:
     """x + factor * y, or without an x just the second term."""
     if tuned(y):
         return _Add.apply(_dense(x), y.contiguous(), float(factor))
+    if x is not None and decoding_on_gpu(y):
+        return gpu_kernels().add(x.contiguous(), y.contiguous(), factor)
     return y * factor if x is None else torch.add(x, y, alpha=factor)
 
 
@@ -35,6 +37,8 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Ten
     """Over the last dimension: layer norm if there is a bias, RMS norm if not."""
     if tuned(x):
         return _Normalize.apply(x.contiguous(), weight, bias, eps)
+    if decoding_on_gpu(x):
+        return gpu_kernels().normalize(x.contiguous(), weight, bias, eps)
     if bias is None:
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
     return F.layer_norm(x, weight.shape, weight.to(x.dtype), bias.to(x.dtype), eps)
@@ -43,6 +47,8 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Ten
 def activate(kind: Activation, x: Tensor, gate: Tensor | None = None) -> Tensor:
     if tuned(x):
         return _Activate.apply(x.contiguous(), _dense(gate), ACTIVATIONS.index(kind))
+    if decoding_on_gpu(x):
+        return gpu_kernels().activate(kind, x.contiguous(), _dense(gate))
     out = _TORCH_ACTIVATIONS[kind](x)
     return out if gate is None else out * gate
 
@@ -51,11 +57,12 @@ def dropout(x: Tensor, noise: Noise | None, tokens: Tensor | None = None) -> Ten
     """Drop elements of x [rows, width]. `tokens` says which token each row is, if not the row's own index."""
     if noise is None:
         return x
-    if tokens is None and tuned(x):
+    if tokens is None and tuned(x) and isinstance(noise.places, int):
         return _Dropout.apply(x, noise)
     tokens = torch.arange(len(x), device=x.device) if tokens is None else tokens
-    keys = branch(noise.key, noise.first_token + tokens)
-    kept = random_word(keys[:, None], torch.arange(x.shape[1], device=x.device)) >= noise.threshold
+    keys = branch(noise.key, noise.place_of(tokens))
+    units = noise.part * x.shape[1] + torch.arange(x.shape[1], device=x.device)
+    kept = random_word(keys[:, None], units) >= noise.threshold
     return x * kept / (1 - noise.rate)
 
 
@@ -73,6 +80,8 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     """Turn pairs among the first features of x [tokens, heads, width] by `angles`, which come from `waves`."""
     if tuned(x):
         return _Rotate.apply(x, angles, interleaved, 1)
+    if decoding_on_gpu(x):
+        return gpu_kernels().rotate(x.contiguous(), angles, interleaved)
     sin, cos = angles[:, None].chunk(2, dim=-1)
     turned, rest = x[..., : angles.shape[1]], x[..., angles.shape[1] :]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
@@ -139,7 +148,8 @@ class _Dropout(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, noise: Noise) -> Tensor:
         ctx.noise = noise
         out = temporary(x)
-        call(kernels.drop, len(x), out, x.contiguous(), x.shape[1], noise.threshold, noise.key, noise.first_token)
+        counters = (int(noise.key), noise.places, noise.part * x.shape[1])
+        call(kernels.drop, len(x), out, x.contiguous(), x.shape[1], noise.threshold, counters)
         return out
 
     @staticmethod

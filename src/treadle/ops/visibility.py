@@ -14,6 +14,7 @@ The functions use only operators, so the same lines serve tensors of positions a
 import typing
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba.extending import register_jitable
 
 from treadle.ops.noise import branch, random_word
@@ -62,9 +63,9 @@ def in_reach(query: Any, key: Any, prefix: int, window: int) -> Any:
 
 
 @register_jitable
-def reach(first_query: int, last_query: int, prefix: int, window: int) -> tuple[int, int]:
+def reach(first_query: Any, last_query: Any, prefix: Any, window: int) -> tuple[Any, Any]:
     """The range of key positions outside which `in_reach` is false for all of these queries."""
-    return max(0, first_query - window + 1), min(max(last_query + 1, prefix), last_query + window)
+    return np.maximum(0, first_query - window + 1), np.minimum(np.maximum(last_query + 1, prefix), last_query + window)
 
 
 @register_jitable

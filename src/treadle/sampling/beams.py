@@ -17,7 +17,7 @@ class _Beam(NamedTuple):
     slot: int
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def beam_search(model: Transformer, request: Request) -> None:
     """Finish `request` with the best text found. Penalties and bans apply; temperature and filters do not."""
     options, stepper = request.options, Stepper(model, model.new_cache())

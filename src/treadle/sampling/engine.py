@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle.model import Row, Transformer
 from treadle.model.cache import STEP_TOKENS
 from treadle.sampling.beams import beam_search
+from treadle.sampling.lookahead import Lookahead
 from treadle.sampling.request import Request
 from treadle.sampling.slots import Slots
 from treadle.sampling.speculation import Speculator
@@ -27,6 +28,7 @@ class Engine:
         self._stepper, self._slots = Stepper(model, self._cache), Slots(self._cache)
         can_draft = model.device.type == "cpu" and isinstance(model.head_weight, Tensor)
         self._speculator = Speculator(self._stepper, bool(speculate)) if can_draft and speculate is not False else None
+        self._lookahead = Lookahead(self._stepper) if model.device.type == "cuda" else None
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._turn = threading.Lock()
@@ -40,11 +42,13 @@ class Engine:
 
     def step(self) -> None:
         """Move every running request on: by a stretch of its prompt, a token, or several. Any thread may call."""
-        with self._turn, torch.inference_mode():
+        with self._turn, torch.no_grad():
             try:
                 self._step()
             except BaseException:  # such as Ctrl-C in a notebook, which may leave the cache half written
                 self._slots.forget()
+                if self._lookahead:
+                    self._lookahead.forget()
                 self._waiting.extendleft(reversed(self._running))
                 self._running = []
                 raise
@@ -69,6 +73,8 @@ class Engine:
         decoding = steps and all(len(row.ids) == 1 and request.tokens for request, row in steps.items())
         if decoding and self._speculator and (length := self._speculator.draft_length(list(steps))):
             self._speculator.step(list(steps), length)
+        elif decoding and self._lookahead:
+            self._lookahead.step(list(steps))
         else:
             self._feed(steps)
         self._retire()

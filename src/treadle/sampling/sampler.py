@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection
 
 import numba
 import numpy as np
+import torch
+from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.ops.noise import branch, key_of, random_word
@@ -64,6 +66,14 @@ class Sampler:
                 scores, ids = scores[kept], kept if ids is None else ids[kept]
         _require_a_choice(scores)
         return _draw(scores, _EVERY_TOKEN if ids is None else ids, key)
+
+    def guess(self, logits: Tensor, step: int) -> Tensor:
+        """On the logits' device: what `choose` will give, unless a filter, a ban or a penalty has its say."""
+        if self._options.temperature < _GREEDY_BELOW:
+            return logits.argmax()
+        words = random_word(branch(self._key, step), torch.arange(len(logits), device=logits.device))
+        noise = ((words + 0.5) / -(2**32)).log1p().neg().log()
+        return torch.sub(logits, noise, alpha=min(self._options.temperature, 1e30)).argmax()
 
     def adjusted(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> np.ndarray:
         """A copy with bans, biases and penalties: all that matters to a search for the best."""

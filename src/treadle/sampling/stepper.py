@@ -1,6 +1,6 @@
-"""Run a model over new tokens with a cache: from a tape where it can, else as it stands."""
+"""Run a model over new tokens with a cache: from a tape or a CUDA graph where it can, else as it stands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from treadle import ops
 from treadle.model import Cache, Document, Row, Tokens, Transformer
 from treadle.model.cache import is_step
+from treadle.ops.graphs import Graphed
 
 _TAPE_ROWS = 64
 
@@ -18,6 +19,7 @@ class Stepper:
         self.model, self.cache = model, cache
         self._recordable = model.device.type == "cpu"
         self._recorded_version = -1
+        self._step: Callable[[Tensor], Tensor] = self.step
 
     def remember(self, sources: Sequence[Row]) -> None:
         """Give slots their encoder inputs."""
@@ -26,6 +28,9 @@ class Stepper:
 
     def feed(self, rows: Sequence[Row], every_token: bool = False) -> np.ndarray:
         """The logits after each row's last token, or after every token. They last until the next call."""
+        if self.model.device.type == "cuda" and all(len(row.ids) == 1 and not row.prefix for row in rows):
+            ids = ops.to_device(np.array([row.ids[0] for row in rows]), self.model.device)
+            return as_array(self.launch([row.slot for row in rows], ids))
         documents = self.cache.admit(rows)
         count = sum(each.length for each in documents)
         every_token = every_token or count == len(rows)
@@ -48,6 +53,20 @@ class Stepper:
         if not every_token:
             hidden = hidden[np.cumsum([each.length for each in documents]) - 1]
         return as_array(self.model.logits(hidden))
+
+    def launch(self, slots: Sequence[int], ids: Tensor) -> Tensor:
+        """Add to each slot a token that is on the device, and leave its logits there. The host does not wait."""
+        documents = self.cache.admit([Row(slot, [0]) for slot in slots])
+        where = ops.to_device(np.array([[each.position for each in documents], slots]), ids.device)
+        # Experts choose their weights as they go, which a graph cannot.
+        if ids.is_cuda and not self.model.config.experts.count and self._recorded_version != self.cache.version:
+            self._step, self._recorded_version = Graphed(self.step), self.cache.version
+        return self._step(torch.cat([ids[None], where]))
+
+    def step(self, inputs: Tensor) -> Tensor:
+        """The step of fixed shape. `inputs` is [3, rows]: an id, its position and its slot."""
+        tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * inputs.shape[1])
+        return self.model.logits(self.model(tokens, cache=self.cache).hidden).float()
 
     def _has_tapes(self) -> bool:
         if self._recordable and self._recorded_version != self.cache.version:

@@ -1,7 +1,9 @@
-"""How data files are read."""
+"""How data is named and read."""
 
 import codecs
+import os
 from dataclasses import dataclass
+from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.settings.fields import Settings, setting
@@ -26,3 +28,13 @@ class Reading(Settings):
     def reading(self) -> "Reading":
         """These settings alone, out of a larger group."""
         return Reading(prompt=self.prompt, response=self.response, text=self.text, encoding=self.encoding)
+
+
+def as_list(data: Any) -> list[Any]:
+    """One source or a list of them. A list of rows is one source."""
+    several = isinstance(data, list | tuple) and not (data and isinstance(data[0], dict))
+    return list(data) if several else [] if data is None else [data]
+
+
+def describe(data: Any) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else f"the {type(data).__name__} given"

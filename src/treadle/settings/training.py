@@ -33,6 +33,8 @@ class Plan(Settings):
     micro_batch: int | None = setting(None, "rows in one forward pass", ge=1)
     recompute: float | None = setting(None, "share of the layers that is recomputed", ge=0, le=1)
     loss_chunk: int | None = setting(None, "tokens whose logits exist at once", ge=1)
+    compile: bool | None = setting(None, "compile the blocks; by default on a GPU, for a run that repays it")
+    padded: bool | None = setting(None, "give every pass one shape, as a compiler or a TPU needs")
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,17 @@ class TrainSettings(Reading):
     lora: int | None = setting(None, "train only adapters of this rank", ge=1, le=4096)
     save_every: int | None = setting(None, "steps between checkpoints, besides the timer", ge=1)
     sample_every: int | None = setting(None, "steps between samples; 0 for none", ge=0)
-    memory: str | None = setting(None, "most memory to use, such as 3GiB; by default what is free")
+    memory: str | None = setting(
+        None, "most to use, such as 3GiB: of the machine, or of each GPU; by default what is free"
+    )
     device: str | None = setting(None, "cpu, cuda, mps...; by default an accelerator if there is one")
     precision: Literal["fp32", "bf16"] | None = setting(None, "of the arithmetic; weights are always fp32")
+    procs: int | None = setting(None, "processes on this machine; by default one for each accelerator", ge=1, le=2**16)
+    shard: bool = setting(False, "divide weights and optimizer state among the data-parallel processes (FSDP2)")
+    tensor_parallel: int = setting(1, "processes that divide each layer's heads and hidden units", ge=1, le=2**10)
+    pipeline_parallel: int = setting(1, "processes that divide the layers", ge=1, le=2**10)
+    step_timeout: float | None = setting(None, "seconds after which a step counts as frozen; by default adapts", ge=1)
+    restarts: int = setting(3, "times that a failed job starts again without reaching a new checkpoint", ge=0)
     dry_run: bool = setting(False, "print the plan and some examples, and train nothing")
     shape: dict[str, Any] | None = setting(None, "changes to the model's shape")
     denoisers: tuple[Denoiser, ...] = setting((), "a mixture in place of the objective's own")

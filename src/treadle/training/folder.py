@@ -11,19 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from treadle.checkpoints.locate import RUN_FILE, saved_steps
-from treadle.checkpoints.native import write_model
 from treadle.checkpoints.tensor_files import TensorFiles
 from treadle.errors import TreadleError, read_json, reading
 from treadle.settings.fields import parse
 from treadle.settings.training import Plan, TrainSettings
 from treadle.storage import FORMAT, PARTIAL, atomically, check_format, new_folder, remove, write_json
-from treadle.text import Tokenizer
-from treadle.training.step import Trainer
 
+OPTIMIZER_FILE = "optimizer.safetensors"
 _LOCK = ".lock"
 
 
@@ -37,6 +33,7 @@ class Record:
     plan: Plan
     rows: int | None  # how many it has in all; under --minutes, unknown at first
     skipped: list[int] = field(default_factory=list)  # steps to pass over when they are replayed
+    place: str = "cpu"  # the kind of device and the split that the plan was made for
 
 
 @dataclass
@@ -85,24 +82,19 @@ class RunFolder:
         finally:
             lock.release()
 
-    def save(self, trainer: Trainer, tokenizer: Tokenizer, family: str | None, progress: Progress, keep: int) -> None:
-        if self._metrics.exists():  # no checkpoint may be ahead of the metrics
-            with self._metrics.open("ab") as file:
-                os.fsync(file.fileno())
-        path = self.path / "checkpoints" / f"step-{progress.step:06}"
-        with new_folder(path) as folder:
-            try:
-                write_model(folder, trainer.model, tokenizer, family)
-                state = {
-                    f"{name}/{part}": value
-                    for name, parts in trainer.optimizer.state.items()
-                    for part, value in parts.items()
-                }
-                save_file(state, folder / "optimizer.safetensors")
-            except SafetensorError as error:
-                raise OSError(str(error)) from None
+    @contextlib.contextmanager
+    def new_checkpoint(self, progress: Progress, keep: int) -> Iterator[Path]:
+        """A folder to fill. Older checkpoints are pruned only once it is all on the disk."""
+        with self._metrics.open("ab") as file:  # no checkpoint may be ahead of the metrics
+            os.fsync(file.fileno())
+        with new_folder(self.path / "checkpoints" / f"step-{progress.step:06}") as folder:
+            yield folder
             (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(progress)), encoding="utf-8")
         self.tidy(keep)
+
+    def write_sample(self, step: int, text: str) -> None:
+        with atomically(self.path / "samples" / f"step-{step:06}.txt") as path:
+            path.write_text(text + "\n", encoding="utf-8")
 
     def tidy(self, keep: int) -> None:
         """Point `best` at the lowest validation loss, and delete all others but the newest few."""
@@ -148,7 +140,7 @@ def read_progress(checkpoint: Path) -> Progress:
 
 
 def optimizer_state(checkpoint: Path) -> TensorFiles:
-    return TensorFiles([checkpoint / "optimizer.safetensors"])
+    return TensorFiles([checkpoint / OPTIMIZER_FILE])
 
 
 def _valid_loss(checkpoint: Path) -> float | None:

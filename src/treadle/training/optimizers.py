@@ -1,18 +1,30 @@
-"""AdamW, Muon and Adafactor. Each updates one tensor at a time, and all are scaled to take AdamW's rates."""
+"""AdamW, Muon and Adafactor, all scaled to take AdamW's rates. None reads anything back to the host."""
 
+import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from treadle import ops
+from treadle.parallel.pieces import Pieces
 from treadle.settings.training import OptimizerName
 
 State = dict[str, Tensor]
+_BETAS, _EPSILON = (0.9, 0.95), 1e-8
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+STACKED = 2**26  # elements of Muon's matrices that an accelerator takes at once
+
+
+class Pace(NamedTuple):
+    """One update's scalars, on the device."""
+
+    lr: Tensor
+    number: Tensor  # of this update, from 1
+    clip: Tensor  # the factor on the gradients; 0 if they are not finite, and then nothing changes
 
 
 def is_block_matrix(name: str, shape: torch.Size) -> bool:
@@ -29,73 +41,112 @@ def state_shapes(optimizer: OptimizerName, name: str, shape: torch.Size) -> dict
 
 
 class Optimizer:
-    def __init__(self, name: OptimizerName, parameters: Mapping[str, Tensor], weight_decay: float) -> None:
-        self.name, self.parameters, self._weight_decay = name, parameters, weight_decay
+    def __init__(self, name: OptimizerName, pieces: Pieces, weight_decay: float) -> None:
+        self.name, self._pieces = name, pieces
         self.updates = 0  # steps that were not skipped
-        self.state: dict[str, State] = {
-            key: {
-                part: ops.allocate(shape, torch.float32, each.device).zero_()
-                for part, shape in state_shapes(name, key, each.shape).items()
+        self.state_is_cut = name != "adafactor"  # as the weights are. Adafactor's is small, and whole everywhere.
+        self.state: dict[str, State] = {}
+        for key in pieces.trained:
+            shapes = state_shapes(name, key, pieces.weights[key].shape if self.state_is_cut else pieces.shapes[key])
+            self.state[key] = {
+                part: ops.allocate(shape, torch.float32, pieces.device).zero_() for part, shape in shapes.items()
             }
-            for key, each in parameters.items()
-        }
-
-    @property
-    def clips_each_tensor(self) -> bool:
-        """If so, a tensor can be updated as soon as its own gradient is complete."""
-        return self.name == "adafactor"
+        self._decay = {key: weight_decay * is_block_matrix(key, pieces.shapes[key]) for key in pieces.trained}
 
     @torch.no_grad()
-    def update(self, key: str, lr: float) -> None:
-        """Use up one tensor's gradient. After the last tensor of a step, add one to `updates`."""
-        weight, state = self.parameters[key], self.state[key]
-        grad, weight.grad = weight.grad, None
-        assert grad is not None
-        decay = self._weight_decay if is_block_matrix(key, weight.shape) else 0.0
-        if "mean" in state:
-            _adamw(weight, grad, state, lr, decay, self.updates)
-            return
-        change, scale = _muon(grad, state) if "momentum" in state else _adafactor(grad, state, self.updates + 1)
-        if decay:
-            weight.mul_(1 - lr * decay)
-        weight.add_(change, alpha=-lr * scale)
+    def update(self, grads: Mapping[str, Tensor], pace: Pace) -> None:
+        """Use up some or all of a step's gradients. After a step that was finite, add one to `updates`."""
+        pieces, finite = self._pieces, pace.clip > 0
+        elementwise = {key for key in grads if "mean" in self.state[key]}
+        for decay in sorted({self._decay[key] for key in elementwise}):
+            keys = [key for key in grads if key in elementwise and self._decay[key] == decay]
+            _adamw([(pieces.weights[key], grads[key], self.state[key]) for key in keys], pace, decay)
+        for keys in self._alike([key for key in grads if key not in elementwise]):
+            cleaned = [grads[key].nan_to_num_(0, 0, 0) for key in keys]
+            if self.name == "muon":
+                # The momentum is kept in pieces, but it is a whole matrix that is made orthogonal.
+                pairs = zip(keys, cleaned, strict=True)
+                wholes = [
+                    pieces.whole(key, _nesterov(grad.mul_(pace.clip), self.state[key], finite)) for key, grad in pairs
+                ]
+                changes = pieces.share_out(_orthogonal, wholes)
+                scale = 0.2 * math.sqrt(max(changes[0].shape))  # the size of AdamW's update (Liu et al., 2025)
+            else:
+                changes = [_adafactor(pieces.whole(keys[0], cleaned[0]), self.state[keys[0]], pace.number, finite)]
+                scale = 0.4  # AdamW's momentum shrinks its own update about this much
+            lr = pace.lr * finite
+            shrunk = 1 - lr * self._decay[keys[0]]
+            for key, change in zip(keys, changes, strict=True):
+                pieces.weights[key].mul_(shrunk).addcmul_(pieces.piece(key, change), lr, value=-scale)
+
+    def _alike(self, keys: list[str]) -> Iterator[list[str]]:
+        """Muon's matrices in groups of one shape: enough for each process, and to fill an accelerator."""
+        pieces = self._pieces
+        for shape, group in itertools.groupby(sorted(keys, key=pieces.shapes.__getitem__), pieces.shapes.__getitem__):
+            each = 1 if pieces.device.type == "cpu" else max(1, STACKED // shape.numel())
+            size = max(each, pieces.split.data * pieces.split.tensor) if self.name == "muon" else 1
+            alike = list(group)
+            yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
-def _adamw(weight: Tensor, grad: Tensor, state: State, lr: float, decay: float, done: int) -> None:
-    count = torch.full((), float(done), device=weight.device)
-    settings: dict[str, Any] = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "lr": lr, "weight_decay": decay}
-    moments = [state["mean"]], [state["squares"]]
-    adamw([weight], [grad.contiguous()], *moments, [], [count], fused=True, amsgrad=False, maximize=False, **settings)
+def _adamw(tensors: list[tuple[Tensor, Tensor, State]], pace: Pace, decay: float) -> None:
+    weights, grads, states = map(list, zip(*tensors, strict=True))
+    means, squares = ([state[part] for state in states] for part in ("mean", "squares"))
+    finite = pace.clip > 0
+    if pace.lr.device.type in ("cpu", "cuda"):
+        counts = list((pace.number - 1).repeat(len(weights)).unbind())
+        options: dict[str, Any] = {"beta1": _BETAS[0], "beta2": _BETAS[1], "eps": _EPSILON, "weight_decay": decay}
+        options |= {"lr": pace.lr, "grad_scale": 1 / pace.clip, "found_inf": (~finite).float()}
+        grads = [each.contiguous() for each in grads]
+        adamw(weights, grads, means, squares, [], counts, fused=True, amsgrad=False, maximize=False, **options)
+        return
+    for weight, grad, mean, square in zip(weights, grads, means, squares, strict=True):
+        plain_adamw(weight, grad.nan_to_num(0, 0, 0) * pace.clip, mean, square, pace, decay)
 
 
-def _muon(grad: Tensor, state: State) -> tuple[Tensor, float]:
-    """Jordan et al., 2024: momentum with its singular values pushed towards 1."""
-    x = grad.lerp_(state["momentum"].lerp_(grad, 0.05), 0.95)
-    x /= x.norm() + 1e-12
-    tall = x.shape[0] > x.shape[1]
-    x = (x.T if tall else x).to(torch.float32 if x.is_cpu else torch.bfloat16).contiguous()
+def plain_adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, pace: Pace, decay: float) -> None:
+    """For devices whose fused kernel cannot pass over a step."""
+    finite = pace.clip > 0
+    mean.lerp_(grad, finite * (1 - _BETAS[0]))
+    square.lerp_(grad * grad, finite * (1 - _BETAS[1]))
+    change = mean / (1 - _BETAS[0] ** pace.number) / ((square / (1 - _BETAS[1] ** pace.number)).sqrt() + _EPSILON)
+    weight.sub_(pace.lr * finite * (change + decay * weight))
+
+
+def _nesterov(grad: Tensor, state: State, finite: Tensor) -> Tensor:
+    return grad.lerp_(state["momentum"].lerp_(grad, 0.05 * finite), 0.95)
+
+
+def _orthogonal(matrices: list[Tensor]) -> list[Tensor]:
+    """Muon (Jordan et al., 2024): push the singular values towards 1. The results take the matrices' places."""
+    x = matrices[0] if len(matrices) == 1 else torch.stack(matrices)
+    x /= torch.linalg.matrix_norm(x, keepdim=True) + 1e-12
+    tall = x.shape[-2] > x.shape[-1]
+    x = (x.mT if tall else x).to(torch.bfloat16 if x.is_cuda else torch.float32).contiguous()
     a, b, c = _NEWTON_SCHULZ
     for _ in range(5):
-        gram = ops.multiply(x, x.T)
+        gram = ops.multiply(x, x.mT)
         polynomial = ops.multiply(gram * c, gram, onto=gram * b)
-        polynomial.diagonal().add_(a)
+        polynomial.diagonal(0, -2, -1).add_(a)
         x = ops.multiply(polynomial, x)
-    return x.T if tall else x, 0.2 * math.sqrt(max(x.shape))  # the size of AdamW's update (Liu et al., 2025)
+    results = (x.mT if tall else x).reshape(-1, *matrices[0].shape)
+    return [matrix.copy_(result) for matrix, result in zip(matrices, results, strict=True)]
 
 
-def _adafactor(grad: Tensor, state: State, count: int) -> tuple[Tensor, float]:
-    """Shazeer and Stern, 2018: no momentum, and a matrix's squares kept as one row and one column."""
-    fresh = count**-0.8
+def _adafactor(grad: Tensor, state: State, count: Tensor, finite: Tensor) -> Tensor:
+    """Shazeer and Stern, 2018: no momentum, and a matrix's squares kept as one row and one column.
+
+    It clips its own update and not the global norm, so a tensor can be updated as soon as its gradient is complete.
+    """
+    fresh, grad = count**-0.8 * finite, grad.mul_(finite)
     if grad.ndim == 2:
         rows = torch.linalg.vector_norm(grad, dim=1, keepdim=True).square_()
         columns = sum(part.square().sum(0, keepdim=True) for part in grad.split(1024))
         assert isinstance(columns, Tensor)
-        rows, columns = (
-            state["rows"].lerp_(rows / grad.shape[1], fresh),
-            state["columns"].lerp_(columns / len(grad), fresh),
-        )
+        rows = state["rows"].lerp_(rows / grad.shape[1], fresh)
+        columns = state["columns"].lerp_(columns / len(grad), fresh)
         grad.mul_((rows + 1e-20).rsqrt_()).mul_((columns / (rows.mean() + 1e-30) + 1e-10).rsqrt_())
     else:
         grad.div_(state["squares"].lerp_(grad.square(), fresh).sqrt() + 1e-10)
     size = grad.norm() / math.sqrt(grad.numel())
-    return grad.div_(size.clamp(min=1)), 0.4  # AdamW's momentum shrinks its own update about this much
+    return grad.div_(size.clamp(min=1))

@@ -1,6 +1,6 @@
 """What a run shows: its plan, a few examples, samples, and a plot."""
 
-from pathlib import Path
+import itertools
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from treadle.checkpoints.export import obstacles
 from treadle.console import printable
 from treadle.data.corpus import LENGTH
 from treadle.data.objectives import PAIR, Example
+from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel
 from treadle.model import Transformer
+from treadle.parallel.split import Split
 from treadle.storage import atomically
 from treadle.training.folder import RunFolder
 from treadle.training.memory import MemoryPlan, gibibytes
@@ -22,23 +24,22 @@ _COLOURS = ("red", "green", "blue", "magenta", "cyan", "yellow")
 _SHOWN_TOKENS = 120
 
 
-def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -> list[str]:
+def describe(setup: Setup, memory: MemoryPlan, device: str, split: Split, steps: int | None) -> list[str]:
     settings, corpus, plan = setup.settings, setup.corpus, memory.plan
-    parameters = sum(each.numel() for each in Transformer(setup.config).parameters())
     lora = f", LoRA of rank {settings.lora}" if settings.lora else ""
-    limits = setup.objective.limits
+    limits, each = setup.objective.limits, " in each process" * (split.processes > 1)
     row = f"{limits.context}" + (f" + {limits.target_context}" if limits.target_context else "")
     length = f"{steps:,} steps" if steps else f"{settings.minutes:g} min"
     task = "pairs" if corpus.is_pair.all() else settings.objective
     exports = obstacles(setup.config, setup.origin.family, setup.tokenizer)
     formats = " and ".join(name for name, obstacle in exports.items() if not obstacle)
     return [
-        f"Model    {settings.model}: {settings.arch}, {parameters / 1e6:,.1f}M parameters{lora}, on {device}",
+        f"Model    {settings.model}: {settings.arch}, {setup.parameters / 1e6:,.1f}M parameters{lora}, on {device}",
         f"Data     {corpus.tokens:,} tokens in {len(corpus.documents):,} documents{_data_warnings(setup)}",
         f"Training {task}, {length} of {settings.batch} x {row} tokens, "
         f"{settings.optimizer} at {settings.lr:.3g}, seed {settings.seed}",
-        f"Memory   {gibibytes(memory.peak)} at most: {plan.micro_batch} rows at a time, "
-        f"{plan.recompute:.0%} of layers recomputed",
+        f"Memory   {gibibytes(memory.peak)} at most{each}: {plan.micro_batch} rows at a time, "
+        f"{plan.recompute:.0%} of layers recomputed{', compiled' * bool(plan.compile)}",
         f"Export   {formats or 'to no other format: ' + str(exports['hf'])}",
     ]
 
@@ -93,7 +94,7 @@ def _coloured(setup: Setup, ids: np.ndarray, targets: bool) -> Text:
     return text.append(f" … ({len(ids)} tokens)" if len(ids) > len(shown) else "", "dim")
 
 
-def write_sample(setup: Setup, model: Transformer, run: Path, step: int) -> str:
+def draw_sample(setup: Setup, model: Transformer, cache: bool) -> str:
     """From the live weights: a gap filled after span corruption, and else a continuation or an answer."""
     report, tokenizer = setup.settings.report, setup.tokenizer
     lm = LanguageModel(model, tokenizer, setup.settings.context, speculate=False)
@@ -104,28 +105,29 @@ def write_sample(setup: Setup, model: Transformer, run: Path, step: int) -> str:
         "top_p": 0.95,
         "seed": 0,
         "overflow": "drop",
+        "cache": cache,
     }
     text = report.sample_prompt
     if text is None and example.denoiser != PAIR:
         ids = example.ids if not setup.objective.denoisers else _input_of(example)
         text = tokenizer.decode(ids[: min(16, lm.context // 2)])
-    if text is None:
-        prompt = _input_of(example).tolist()
-        sample = f"{lm.decode(prompt)}\n→ {lm.generate(prompt, **options).text}"
-    elif "<gap>" in text or (setup.settings.objective == "span" and not setup.corpus.is_pair.all()):
-        sample = lm.infill(text if "<gap>" in text else f"{text} <gap>", **options).text
-    else:
-        sample = text + lm.generate(text, **options).text
-    with atomically(run / "samples" / f"step-{step:06}.txt") as path:
-        path.write_text(sample + "\n", encoding="utf-8")
-    return sample
+    try:
+        if text is None:
+            prompt = _input_of(example).tolist()
+            return f"{lm.decode(prompt)}\n→ {lm.generate(prompt, **options).text}"
+        if "<gap>" in text or (setup.settings.objective == "span" and not setup.corpus.is_pair.all()):
+            return lm.infill(text if "<gap>" in text else f"{text} <gap>", **options).text
+        return text + lm.generate(text, **options).text
+    except TreadleError as error:  # no reason to end a run
+        return f"[{error}]"
 
 
-def write_plot(folder: RunFolder) -> None:
+def write_plot(folder: RunFolder, step: int) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    table = np.array([[each["step"], each["loss"], each.get("valid_loss")] for each in folder.metrics()], float)
+    lines = itertools.islice(folder.metrics(), step)  # the run may be writing later ones
+    table = np.array([[each["step"], each["loss"], each.get("valid_loss")] for each in lines], float)
     steps, losses, valid = table.T
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

@@ -1,102 +1,150 @@
-"""`treadle.train`: set a run up or find it again, then hand it to the loop."""
+"""`treadle.train`: set a run up or find it again, then hand it to the loop in each of its processes."""
 
 import contextlib
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from treadle import ops
+from treadle.checkpoints.locate import RUN_FILE, saved_steps
 from treadle.console import note
-from treadle.data.sources import as_list, describe
 from treadle.errors import TreadleError
-from treadle.ops.devices import pick_device
-from treadle.settings.fields import parse
-from treadle.settings.training import BUDGETS, TrainSettings, over_recipe, read_recipe
+from treadle.parallel.launchers import Seat, given_seat
+from treadle.parallel.split import Split, choose_split
+from treadle.parallel.team import Team
+from treadle.settings.training import BUDGETS
 from treadle.training import reports, resuming, schedule
-from treadle.training.folder import Record, RunFolder
+from treadle.training.folder import Record, RunFolder, read_progress
+from treadle.training.hardware import Hardware, find_hardware
+from treadle.training.job import Job, Outcome
 from treadle.training.loop import Loop
 from treadle.training.memory import MemoryPlan, plan_memory
+from treadle.training.pulse import Pulse
 from treadle.training.setup import Setup, is_fresh, row_budget, set_up
+from treadle.training.watchdog import supervise
 
 
-class Outcome(NamedTuple):
-    out: Path
-    steps: int
-    loss: float | None  # of the last step
-    valid_loss: float | None  # the last one measured
+class _Orders(NamedTuple):
+    """What the first process tells the others."""
 
-    def __fspath__(self) -> str:
-        """So that `treadle.load(treadle.train(...))` works."""
-        return str(self.out)
+    record: Record
+    split: Split
+    peak: int  # bytes
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Outcome | None:
     """Train, or resume the run in `out`. The options are those of `TrainSettings`, and win over the recipe's.
 
     `data` and `valid` also take a `datasets.Dataset` or a list of dicts. A dry run returns None.
+    One process trains right here, unless `step_timeout` asks for a watchdog. Several always have one.
     """
-    given = {key: value for key, value in options.items() if value is not None}
-    values = over_recipe(read_recipe(os.fspath(recipe)) if recipe else {}, given)
-    data, valid = as_list(values.get("data")), as_list(values.get("valid"))
-    values |= {"data": list(map(describe, data)), "valid": list(map(describe, valid))}
-    values |= {key: os.fspath(value) for key, value in values.items() if isinstance(value, os.PathLike)}
-    settings = parse(TrainSettings, values)
-    device, folder = pick_device(settings.device), RunFolder(settings.out)
+    job = Job.of(recipe, **options)
+    settings, seat = job.settings, given_seat()
+    if not settings.dry_run and (seat or settings.step_timeout or find_hardware(settings, None).processes > 1):
+        return supervise(job)
+    return run(job, Pulse(None))
+
+
+def run(job: Job, pulse: Pulse, seat: Seat | None = None, start: Callable[[int], Seat] | None = None) -> Outcome | None:
+    """One process's part. If no launcher gave it a `seat`, it is the first, and may `start` a job of some size."""
+    hardware, folder = find_hardware(job.settings, seat), RunFolder(job.settings.out)
+    device = hardware.device if hardware.imagined else Team(seat or Seat()).own(hardware.device)
     with contextlib.ExitStack() as stack:
-        record = folder.record() if settings.out else None
-        if record and not settings.dry_run:
-            stack.enter_context(folder.claim())
-        if record:
-            settings = resuming.continued(settings, record)
-        saved = resuming.newest_whole(folder.path, tidy=not settings.dry_run) if record else None
-        setup = set_up(settings, data, valid, saved)
-        if record:
-            resuming.require_same_data(setup.fingerprints, settings, record)
-            setup = replace(setup, untrained=record.untrained)
-        same_budget = record and all(getattr(settings, name) == getattr(record.settings, name) for name in BUDGETS)
-        rows = record.rows if record and same_budget else row_budget(setup)
-        steps = rows and math.ceil(rows / (setup.settings.batch or 1))
-        memory = plan_memory(setup, device, record.plan if record else None)
-        setup = _with_optimizer(setup, memory, device, steps)
-        lines = reports.describe(setup, memory, str(device), steps)
-        if settings.dry_run:
-            reports.print_dry_run(setup, memory, lines)
+        setup = orders = None
+        if not (seat and seat.rank):
+            setup, orders = _settle(job, hardware, folder, stack)
+        if job.settings.dry_run:
             return None
-        if not record:
-            stack.enter_context(folder.claim())
-            if folder.record():
-                raise TreadleError(f"Another run has just used {folder.path}. Choose another --out.")
-        note("\n".join(lines))
-        if record and not same_budget:
-            note("The run's length has changed, so it goes on under the new length's schedule.")
-        record = Record(
-            setup.settings, setup.fingerprints, setup.untrained, memory.plan, rows, record.skipped if record else []
-        )
-        if device.type == "cpu":
-            stack.enter_context(ops.arena(memory.peak))
-        Loop(setup, record, folder, device).run()
-        return _outcome(folder)
+        if seat is None and start and orders and hardware.processes > 1:
+            seat = start(hardware.processes)
+        team = Team(seat or Seat())
+        stack.enter_context(team.joined(device, wanted=team.seat.size > 1 or job.settings.shard))
+        if orders := team.from_first(orders):
+            with team.one_on_each_host_first():
+                setup = setup or _follow(job, orders.record, folder)
+            if device.type == "cpu":
+                stack.enter_context(ops.arena(orders.peak))
+            Loop(setup, orders.record, folder, team, orders.split, device, pulse).run()
+        return _outcome(folder) if team.is_first else None
 
 
-def _with_optimizer(setup: Setup, memory: MemoryPlan, device: torch.device, steps: int | None) -> Setup:
+def _settle(
+    job: Job, hardware: Hardware, folder: RunFolder, stack: contextlib.ExitStack
+) -> tuple[Setup, _Orders | None]:
+    """Check and decide everything, and claim the folder. There are no orders if there is nothing to train."""
+    settings = job.settings
+    record = folder.record() if settings.out else None
+    if record and not settings.dry_run:
+        stack.enter_context(folder.claim())
+        record = folder.record()  # whoever had the folder until now may have changed it
+    if record:
+        settings = resuming.continued(settings, record)
+    saved = resuming.newest_whole(folder.path, tidy=not settings.dry_run) if record else None
+    ways = (settings.tensor_parallel, settings.pipeline_parallel)
+    setup = set_up(settings, job.data, job.valid, saved, max(1, hardware.processes // settings.tensor_parallel))
+    if record:
+        resuming.require_same_data(setup.fingerprints, settings, record)
+        setup = replace(setup, untrained=record.untrained)
+    split = choose_split(hardware.processes, *ways, settings.shard, setup.config, setup.settings.batch or 1)
+    same_budget = record and all(getattr(settings, name) == getattr(record.settings, name) for name in BUDGETS)
+    rows = record.rows if record and same_budget else row_budget(setup)
+    steps = rows and math.ceil(rows / (setup.settings.batch or 1))
+    precision = settings.precision or ("bf16" if hardware.has_bf16 else "fp32")
+    setup = replace(setup, settings=replace(setup.settings, precision=precision))
+    place = _place(hardware, split)
+    memory = plan_memory(setup, hardware, split, steps, record.plan if record and record.place == place else None)
+    setup = _with_optimizer(setup, memory, steps)
+    lines = reports.describe(setup, memory, place, split, steps)
+    if settings.dry_run:
+        reports.print_dry_run(setup, memory, lines)
+        return setup, None
+    if not record:
+        stack.enter_context(folder.claim())
+        if folder.record():
+            raise TreadleError(f"Another run has just used {folder.path}. Choose another --out.")
+    note("\n".join(lines))
+    if saved and rows is not None and (at := read_progress(saved_steps(folder.path)[-1])).row >= rows:
+        note(f"The run in {folder.path} has already reached step {at.step}. Raise --steps to go on.")
+        folder.tidy(settings.report.keep)
+        return setup, None
+    if record and not same_budget:
+        note("The run's length has changed, so it goes on under the new length's schedule.")
+    skipped = record.skipped if record else []
+    record = Record(setup.settings, setup.fingerprints, setup.untrained, memory.plan, rows, skipped, place)
+    folder.write_record(record)
+    return setup, _Orders(record, split, memory.peak)
+
+
+def _follow(job: Job, record: Record, folder: RunFolder) -> Setup:
+    """Arrive at the first process's setup."""
+    if not (folder.path / RUN_FILE).exists():
+        raise TreadleError(f"This host cannot see the run in {folder.path}. Put --out where all hosts share it.")
+    setup = set_up(record.settings, job.data, job.valid, resuming.newest_whole(folder.path, tidy=False))
+    resuming.require_same_data(setup.fingerprints, record.settings, record)
+    return replace(setup, untrained=record.untrained)
+
+
+def _place(hardware: Hardware, split: Split) -> str:
+    kind = "accelerator" if hardware.device.type == "meta" else hardware.device.type
+    return f"{kind} ({split})" if split.processes > 1 else kind
+
+
+def _with_optimizer(setup: Setup, memory: MemoryPlan, steps: int | None) -> Setup:
     """Settle the defaults that had to wait for the memory plan."""
     settings = setup.settings
     if settings.optimizer is None and memory.optimizer == "adafactor":
         note("The usual optimizer does not fit in memory, so this run uses adafactor.")
-    usual_lr = schedule.default_lr(setup.config, memory.optimizer, is_fresh(settings), bool(settings.lora))
+    tokens = (settings.batch or 1) * (settings.context or 1)
+    usual_lr = schedule.default_lr(setup.config, memory.optimizer, is_fresh(settings), bool(settings.lora), tokens)
     warmup = schedule.default_warmup(steps) if settings.schedule.warmup is None else settings.schedule.warmup
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     settings = replace(
         settings,
         optimizer=memory.optimizer,
         plan=memory.plan,
         lr=usual_lr if settings.lr is None else settings.lr,
         schedule=replace(settings.schedule, warmup=warmup),
-        precision=settings.precision or ("bf16" if has_bf16 else "fp32"),
     )
     return replace(setup, settings=settings)
 

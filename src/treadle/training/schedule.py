@@ -25,10 +25,21 @@ def default_batch(context: int, parameters: int, fresh: bool, corpus_tokens: int
     return 2 ** round(math.log2(max(1, min(wanted, corpus_tokens / 50) / context)))
 
 
-def default_lr(config: ModelConfig, optimizer: OptimizerName, fresh: bool, lora: bool) -> float:
+def default_valid_every(rows: float, batch: int, step_flops: float, steps: int | None) -> int:
+    """Scoring `rows` should add a twentieth to the time. `step_flops` is 0 on a CPU.
+
+    A new best is saved, and an accelerator does much in the time that this takes. But even a short run has five.
+    """
+    worth_saving = min(math.ceil((steps or 2**40) / 5), max(3e15 / step_flops, 200)) if step_flops else 0
+    return int(max(10, round(max(7 * rows / batch, worth_saving), -1)))
+
+
+def default_lr(config: ModelConfig, optimizer: OptimizerName, fresh: bool, lora: bool, step_tokens: int) -> float:
     if fresh:
         return (6e-3 if optimizer == "muon" else 3e-3) * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
     rate = 1.5e-4 * min(1.0, 768 / config.width)
+    if optimizer != "adafactor":  # small steps are noisy, and Adafactor's clipping already allows for that
+        rate *= min(1.0, step_tokens / 2048) ** 0.5
     if not config.scale_attention and config.positions == "t5":  # T5's weights are far larger than others'
         rate *= 3
     return min(1e-3, 6 * rate) if lora else rate

@@ -1,6 +1,7 @@
 """From settings to all that a run needs except its weights. Every mistake is caught here, before long work."""
 
 import dataclasses
+import functools
 import math
 import secrets
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from treadle.data.objectives import Controls, Example, Objective
 from treadle.data.sources import Source, tokenizer_for
 from treadle.errors import TreadleError
 from treadle.model import Transformer
+from treadle.model.weights import add_lora
 from treadle.settings.fields import merge, parse
 from treadle.settings.model import Arch, Dropout, ModelConfig
 from treadle.settings.objectives import MIXTURES, ObjectiveName
@@ -56,12 +58,26 @@ class Setup:
     fingerprints: dict[str, str]
     untrained: dict[str, int]  # tables that this run made or grew, each with its first new row
 
+    @functools.cached_property
+    def parameters(self) -> int:
+        return _parameters(self.config)
+
+    def shapes_only(self) -> tuple[Transformer, list[str]]:
+        """The model without values, and the names of the weights that train."""
+        model, rank = Transformer(self.config), self.settings.lora
+        if rank:
+            add_lora(model, rank)
+        names = [name for name, _ in model.named_parameters()]
+        return model, [name for name in names if not rank or ".lora_" in name or name in self.untrained]
+
 
 def is_fresh(settings: TrainSettings) -> bool:
     return settings.fresh or settings.model in PRESETS
 
 
-def set_up(settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None) -> Setup:
+def set_up(
+    settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None, least_batch: int = 1
+) -> Setup:
     """`saved` is the run's own newest checkpoint, which stands in for the model that it began from."""
     held_out = [Source.open(each, settings.reading) for each in valid]
     sources = [Source.open(each, settings.reading).without(held_out) for each in data]
@@ -89,8 +105,8 @@ def set_up(settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], s
 
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
     rows = RowStream(corpora, settings.weights, objective, seed)
-    parameters = sum(each.numel() for each in Transformer(config).parameters())
-    batch = settings.batch or schedule.default_batch(context, parameters, is_fresh(settings), corpus.tokens)
+    usual_batch = schedule.default_batch(context, _parameters(config), is_fresh(settings), corpus.tokens)
+    batch = settings.batch or math.ceil(usual_batch / least_batch) * least_batch
     settings = replace(settings, context=context, seed=seed, batch=batch)
     rows.rows(0, 1)  # which finds out now if nothing fits in a row
     valid_examples = _valid_examples(held, objective, settings.report.valid_tokens or 2**14)
@@ -164,6 +180,10 @@ def _untrained(origin: Origin, config: ModelConfig, tokenizer: Tokenizer) -> dic
     names, known = _shapes(config), len(origin.tokenizer)
     stretched = {name: 0 for name in names if ".positions.table." in name and config.context > origin.config.context}
     return stretched | {name: known for name in BY_TOKEN if name in names and len(tokenizer) > known}
+
+
+def _parameters(config: ModelConfig) -> int:
+    return sum(shape.numel() for shape in _shapes(config).values())
 
 
 def _shapes(config: ModelConfig) -> dict[str, Any]:

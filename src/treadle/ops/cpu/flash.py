@@ -37,6 +37,7 @@ class Job(NamedTuple):
     dropout_key: int
     dropout_threshold: int
     first_token: int
+    first_head: int
     runs: int  # a table with the fields of `Run`, one row for each row of the work
 
 
@@ -153,7 +154,7 @@ def _logits(job: Job, run: Run, pattern: Pattern, tile: _Tile, start: int, end: 
 @helper
 def _dropout_keys(job: Job, tile: _Tile, keys: Any) -> None:
     for i in range(tile.size):
-        keys[i] = branch(branch(job.dropout_key, tile.head), job.first_token + tile.start + i)
+        keys[i] = branch(branch(job.dropout_key, job.first_head + tile.head), job.first_token + tile.start + i)
 
 
 @helper

@@ -25,12 +25,13 @@ def add(work: Work, out: int, x: int, y: int, y_factor: float, width: int) -> No
 
 
 @Kernel
-def drop(work: Work, out: int, x: int, width: int, threshold: int, key: int, first_token: int) -> None:
+def drop(work: Work, out: int, x: int, width: int, threshold: int, key: int, first_token: int, first_unit: int) -> None:
     kept = f32(1 / (1 - threshold / 2**32))
     for row in range(*share(work.rows, work)):
         source, target, row_key = _row(x, row, width), _row(out, row, width), branch(key, first_token + row)
         for i in range(width):
-            target[i] = source[i] * (kept if np.uint32(random_word(row_key, i)) >= np.uint32(threshold) else ZERO)
+            word = np.uint32(random_word(row_key, first_unit + i))
+            target[i] = source[i] * (kept if word >= np.uint32(threshold) else ZERO)
 
 
 @helper
@@ -129,8 +130,8 @@ def rotate(
 
 
 @Kernel
-def cross_entropy(work: Work, losses: int, logits: int, targets: int, width: int, grad_scale: float) -> None:
-    """Write each row's loss, and replace its logits by their gradient times `grad_scale`."""
+def cross_entropy(work: Work, losses: int, logits: int, targets: int, width: int) -> None:
+    """Write each row's loss, and replace its logits by their gradient."""
     for row in range(*share(work.rows, work)):
         values, target = _row(logits, row, width), longs(targets)[row]
         peak, total, chosen = HIDDEN, ZERO, values[target]
@@ -140,7 +141,7 @@ def cross_entropy(work: Work, losses: int, logits: int, targets: int, width: int
             values[i] = exp(values[i] - peak)
             total += values[i]
         floats(losses)[row] = np.log(total) + (peak - chosen)
-        factor = f32(grad_scale) / total
+        factor = ONE / total
         for i in range(width):
             values[i] *= factor
-        values[target] -= f32(grad_scale)
+        values[target] -= ONE

@@ -76,7 +76,7 @@ def call(kernel: Kernel, rows: int, *arguments: Any) -> None:
 
 
 def refuse_recording() -> None:
-    if _state.recording:
+    if not torch.compiler.is_compiling() and _state.recording:
         raise NotRecordable
 
 

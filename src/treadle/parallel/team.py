@@ -1,0 +1,82 @@
+"""The processes of one job, and the small things that they must agree on. Alone, each of these costs nothing."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from treadle.parallel.launchers import Seat
+
+T = TypeVar("T")
+
+
+class Team(NamedTuple):
+    seat: Seat = Seat()
+
+    @property
+    def is_first(self) -> bool:
+        """The first process speaks for the job, and writes its folder."""
+        return self.seat.rank == 0
+
+    def own(self, device: torch.device) -> torch.device:
+        """This process's device of that kind, which becomes its current one."""
+        if device.type in ("cpu", "mps"):
+            return device
+        index = self.seat.local_rank % torch.accelerator.device_count() if device.index is None else device.index
+        torch.accelerator.set_device_index(index)
+        return torch.device(device.type, index)
+
+    @contextlib.contextmanager
+    def joined(self, device: torch.device, wanted: bool) -> Iterator[None]:
+        if not wanted:
+            yield
+            return
+        seat, backends = self.seat, {"cpu": "gloo", device.type: dist.get_default_backend_for_device(device)}
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // seat.local_size))
+        # Waiting is the watchdog's to judge: the first process may take hours to tokenise.
+        options: dict[str, Any] = {"rank": seat.rank, "world_size": seat.size, "timeout": datetime.timedelta(days=7)}
+        if seat.size == 1:
+            options["store"] = dist.HashStore()
+        backend = ",".join(f"{kind}:{name}" for kind, name in backends.items())
+        dist.init_process_group(backend, None if seat.size == 1 else seat.meeting, **options)
+        try:
+            yield
+            self.meet()
+        finally:
+            if seat.size == 1:  # the others end with their process, which cannot hang
+                dist.destroy_process_group()
+
+    def total(self, *values: float) -> list[float]:
+        return self._combined(values, dist.ReduceOp.SUM)
+
+    def most(self, *values: float) -> list[float]:
+        return self._combined(values, dist.ReduceOp.MAX)
+
+    def meet(self) -> None:
+        self.most(0)
+
+    def from_first(self, value: T) -> T:
+        box = [value]
+        if self.seat.size > 1:
+            dist.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+    @contextlib.contextmanager
+    def one_on_each_host_first(self) -> Iterator[None]:
+        """For work that leaves its result in a cache."""
+        if self.seat.local_rank:
+            self.meet()
+        yield
+        if not self.seat.local_rank:
+            self.meet()
+
+    def _combined(self, values: tuple[float, ...], how: Any) -> list[float]:
+        both = torch.tensor(values, dtype=torch.float64)
+        if self.seat.size > 1:
+            dist.all_reduce(both, how)
+        return both.tolist()
