@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 DEMO := runs/demo
-BENCHES := startup sampling attention data serving training objectives context lean
+BENCHES := startup sampling attention data serving training objectives context lean recipe scaling soak
 
 .PHONY: demo test test-slow gpu-check bench lock
 

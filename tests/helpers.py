@@ -6,8 +6,9 @@ from pydoc_data.topics import topics
 
 import torch
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from treadle.checkpoints.locate import locate
 from treadle.checkpoints.native import describe_model
 from treadle.model import Transformer
 from treadle.model.weights import assign
@@ -57,6 +58,17 @@ def assert_close(found, expected, bound=1e-4, floor=1e-30):
 
 def metrics_of(run):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def weights_of(run):
+    return load_file(locate(run) / "model.safetensors")
+
+
+def assert_same_run(first, second):
+    ours, theirs = weights_of(first), weights_of(second)
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    timeless = [[{**each, "tokens_per_second": 0} for each in metrics_of(run)] for run in (first, second)]
+    assert timeless[0] == timeless[1]
 
 
 @st.composite

@@ -8,8 +8,7 @@ import signal
 import families
 import pytest
 import torch
-from helpers import PROSE, SMALL_SHAPE, assert_close, metrics_of
-from safetensors.torch import load_file
+from helpers import PROSE, SMALL_SHAPE, assert_close, assert_same_run, metrics_of, weights_of
 
 import treadle
 from treadle import TreadleError
@@ -46,17 +45,6 @@ def pretrained(tmp_path, tokenizer):
         return tmp_path / case
 
     return pretrained
-
-
-def weights_of(run):
-    return load_file(locate(run) / "model.safetensors")
-
-
-def assert_same_run(first, second):
-    ours, theirs = weights_of(first), weights_of(second)
-    assert ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
-    timeless = [[{**each, "tokens_per_second": 0} for each in metrics_of(run)] for run in (first, second)]
-    assert timeless[0] == timeless[1]
 
 
 def at_step(monkeypatch, number, action):

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from treadle.parallel.launchers import Seat
 
 T = TypeVar("T")
+_TIMEOUT = datetime.timedelta(days=7)  # the watchdog judges waiting; the first process may take hours to tokenise
 
 
 class Team(NamedTuple):
@@ -38,12 +40,9 @@ class Team(NamedTuple):
         seat, backends = self.seat, {"cpu": "gloo", device.type: dist.get_default_backend_for_device(device)}
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // seat.local_size))
-        # Waiting is the watchdog's to judge: the first process may take hours to tokenise.
-        options: dict[str, Any] = {"rank": seat.rank, "world_size": seat.size, "timeout": datetime.timedelta(days=7)}
-        if seat.size == 1:
-            options["store"] = dist.HashStore()
+        store = dist.HashStore() if seat.size == 1 else _unused_store(seat)
         backend = ",".join(f"{kind}:{name}" for kind, name in backends.items())
-        dist.init_process_group(backend, None if seat.size == 1 else seat.meeting, **options)
+        dist.init_process_group(backend, timeout=_TIMEOUT, world_size=seat.size, rank=seat.rank, store=store)
         try:
             yield
             self.meet()
@@ -80,3 +79,21 @@ class Team(NamedTuple):
         if self.seat.size > 1:
             dist.all_reduce(both, how)
         return both.tolist()
+
+
+def _unused_store(seat: Seat) -> dist.Store:
+    """torchrun keeps its store when it starts a job again, dead processes' addresses and all. So number the attempts.
+
+    An attempt begins once every rank has claimed its seat, and a seat can be claimed once. So none joins an old one.
+    """
+    store, _, _ = next(dist.rendezvous(seat.meeting, seat.rank, seat.size, timeout=_TIMEOUT))
+    attempt = 0 if seat.rank else store.add("attempt", 1)
+    if seat.rank == 0:
+        store.wait([f"{attempt}/seat {rank}" for rank in range(1, seat.size)], _TIMEOUT)
+        store.set(f"{attempt}/begun", "")
+    while not store.check([f"{attempt}/begun"]):
+        newest = store.add("attempt", 0)
+        if newest > attempt and store.add(f"{newest}/seat {seat.rank}", 1) == 1:
+            attempt = newest
+        time.sleep(0.02)
+    return dist.PrefixStore(str(attempt), store)

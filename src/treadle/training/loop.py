@@ -79,8 +79,8 @@ class Loop:
                     if shown.disable and time.monotonic() > logged + _LOG_SECONDS:
                         note(status)
                         logged = time.monotonic()
-            finally:
                 self._pulse.begin("last save")
+            finally:
                 self._saver.finish()
         if not self._finished:
             self._team.meet()

@@ -22,19 +22,21 @@ class Phase(NamedTuple):
 class Pulse:
     def __init__(self, step_timeout: float | None, send: Callable[[Phase], None] = lambda _: None) -> None:
         self._given, self._send = step_timeout, send
-        self._slowest: dict[str, float] = {}
+        self._times: dict[str, list[float]] = {}
         self._kind, self._began = "", 0.0
 
     def begin(self, kind: str, step: int = 0) -> None:
-        """Each kind of work may take ten times as long as it ever has."""
+        """Each kind of work may take ten times as long as it ever has, leaving out the first time once it can."""
         now = time.monotonic()
-        self._slowest[self._kind] = max(self._slowest.get(self._kind, 0), now - self._began)
+        times = self._times.setdefault(self._kind, [])  # the first, and the slowest since
+        times[1:] = [max([now - self._began, *times[1:]])]
+        slowest = {name: each[-1] for name, each in self._times.items()}
         self._kind, self._began = kind, now
-        timeout = self._given or max(_LEAST_SECONDS, 10 * self._slowest.get(STEP, 0))
-        if kind not in self._slowest:
+        timeout = self._given or max(_LEAST_SECONDS, 10 * slowest.get(STEP, 0))
+        if kind not in slowest:
             patience = max(timeout, _FIRST_TIME_SECONDS)
         else:
-            patience = timeout if kind == STEP else max(timeout, _LEAST_SECONDS, 10 * self._slowest[kind])
+            patience = timeout if kind == STEP else max(timeout, _LEAST_SECONDS, 10 * slowest[kind])
         self._send(Phase(kind, step, patience, timeout))
 
 

@@ -87,7 +87,7 @@ def _settle(
     if record:
         resuming.require_same_data(setup.fingerprints, settings, record)
         setup = replace(setup, untrained=record.untrained)
-    split = choose_split(hardware.processes, *ways, settings.shard, setup.config, setup.settings.batch or 1)
+    split = choose_split(hardware.processes, *ways, settings.shard, setup.config, settings.batch or hardware.processes)
     same_budget = record and all(getattr(settings, name) == getattr(record.settings, name) for name in BUDGETS)
     rows = record.rows if record and same_budget else row_budget(setup)
     steps = rows and math.ceil(rows / (setup.settings.batch or 1))

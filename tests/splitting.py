@@ -1,0 +1,43 @@
+"""Takes two steps under a split, in each of its processes, and keeps the whole gradients."""
+
+import torch
+
+from treadle.parallel.launchers import Seat
+from treadle.parallel.team import Team
+from treadle.training.job import Job
+from treadle.training.restoring import restore
+from treadle.training.setup import set_up
+
+CPU = torch.device("cpu")
+
+
+def two_steps(options, split):
+    """The second is short of rows, and shows whether the first updated the weights rightly."""
+    job = Job.of(**options, out="unused")
+    setup = set_up(job.settings, job.data, [], None)
+    trainer, grads = restore(setup, split, CPU, None)[0], []
+    pieces, update = trainer.pieces, trainer.optimizer.update
+
+    def keeping(held, pace):
+        whole = {name: pieces.collect(name, held.get(name), pieces.shapes[name]) for name in setup.shapes_only()[1]}
+        grads.append({name: each.clone() for name, each in whole.items() if each is not None})
+        update(held, pace)
+
+    trainer.optimizer.update = keeping
+    metrics = [trainer.step(1, range(5), 1e-3), trainer.step(2, range(5, 6), 1e-3)]
+    state = [each for parts in trainer.optimizer.state.values() for each in parts.values()]
+    held = sum(each.untyped_storage().nbytes() for each in [*pieces.weights.values(), *state])
+    return {
+        "metrics": metrics,
+        "grads": grads,
+        "held": held,
+        "shapes": {name: tuple(each.shape) for name, each in pieces.weights.items()},
+    }
+
+
+def in_one_process(rank, split, cases, folder):
+    torch.set_num_threads(1)
+    with Team(Seat(rank, split.processes, rank, split.processes, f"file://{folder}/meeting")).joined(CPU, True):
+        results = {name: two_steps(options, split) for name, options in cases.items()}
+    if rank == 0:
+        torch.save(results, folder / "results.pt")
