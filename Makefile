@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 DEMO := runs/demo
 BENCHES := startup sampling attention data serving training objectives context lean recipe scaling soak
 
-.PHONY: demo test test-slow gpu-check bench lock
+.PHONY: demo test test-slow test-oldest gpu-check bench lock
 
 # Fine-tune GPT-2 for a minute, on DATA=path or on Python's language reference, and sample from it.
 demo: .venv/has-core $(if $(DATA),,runs/python-reference.txt)
@@ -24,6 +24,12 @@ test: .venv/has-test
 # Needs the network for real checkpoints, Chromium on PATH, and a C++ compiler to build llama.cpp.
 test-slow: .venv/has-test .venv/has-bench
 	$(BIN)/pytest -q -m slow
+
+# The quick tests on the oldest PyTorch that we support, with torchax, which adds a run through XLA.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet torch==2.11.0 torchax==0.0.13 jax --editable ".[test]"
+	.venv-oldest/bin/pytest -q
 
 # Installs nothing: it takes .venv if that is set up, else $(PYTHON). ROW=name runs one row; DEVICE=cpu runs all, small.
 gpu-check:

@@ -15,9 +15,9 @@ def losses(lm, ids):
     return F.cross_entropy(lm.logits(ids[:-1]), torch.tensor(ids[1:]), reduction="none").numpy()
 
 
-def original(lm, passage, sliding):
+def original(lm, passage):
     """The first half, the second alone, and the second under a window that slides."""
-    starts = range(0, HALF + 1, STRIDE if sliding else HALF)
+    starts = range(0, HALF + 1, STRIDE)
     windows = [losses(lm, passage[start : start + HALF + 1]) for start in starts]
     return windows[0].mean(), windows[-1].mean(), np.mean([each[-STRIDE:] for each in windows[1:]])
 
@@ -31,30 +31,29 @@ def main():
     args = arguments(__doc__, rows=("345m", "tuned"), passages=20, steps=12)
     row = table("Model", "First 1,024 tokens", "Second 1,024 tokens")
 
-    def report(name, *values):
-        row(name, *(f"{each:.3f}" if each else "" for each in values))
+    def tuned(context):
+        """On as many tokens at either context."""
+        options = {"context": context, "batch": 2 * HALF // context, "steps": args.steps, "dropout": 0, "seed": 0}
+        out = args.work / f"context-{context}"
+        return treadle.train(model=GPT2, data=args.data / "train", out=out, report={"valid_every": 0}, **options)
 
-    for name in (GPT2_MEDIUM if each == "345m" else GPT2 for each in args.rows):
-        lm, short = treadle.load(name), name.split("/")[1]
+    def report(name, short, long):
+        lm = treadle.load(short)
         ids = lm.encode(prose(args.data))
-        passages = [
-            ids[start : start + 2 * HALF + 1]
-            for start in np.linspace(0, len(ids) - 2 * HALF - 1, args.passages, dtype=int)
-        ]
-        first, second, slid = np.mean([original(lm, each, name == GPT2_MEDIUM) for each in passages], 0)
-        report(f"{short}, each half alone", first, second)
-        if name == GPT2_MEDIUM:
-            report(f"{short}, window sliding by {STRIDE}", first, slid)
-        lm = treadle.load(name, context=2 * HALF)
-        report(f"{short}, stretched", *np.mean([stretched(lm, each) for each in passages], 0))
-        if name == GPT2:
-            options = {"context": 2 * HALF, "batch": 1, "dropout": 0, "seed": 0, "report": {"valid_every": 0}}
-            lm = treadle.load(
-                treadle.train(model=name, data=args.data / "train", out=args.work / "long", steps=args.steps, **options)
-            )
-            report(
-                f"{short}, stretched, after {args.steps} steps", *np.mean([stretched(lm, each) for each in passages], 0)
-            )
+        starts = np.linspace(0, len(ids) - 2 * HALF - 1, args.passages, dtype=int)
+        passages = [ids[start : start + 2 * HALF + 1] for start in starts]
+        first, second, slid = np.mean([original(lm, each) for each in passages], 0)
+        lm = treadle.load(long, context=2 * HALF)
+        results = {"each half alone": (first, second), f"window sliding by {STRIDE}": (first, slid)}
+        results["stretched"] = np.mean([stretched(lm, each) for each in passages], 0)
+        for way, values in results.items():
+            row(f"{name}, {way}", *(f"{each:.3f}" for each in values))
+
+    if "345m" in args.rows:
+        report("GPT-2 345M", GPT2_MEDIUM, GPT2_MEDIUM)
+    if "tuned" in args.rows:
+        report("GPT-2", GPT2, GPT2)
+        report(f"GPT-2 after {args.steps} steps", tuned(HALF), tuned(2 * HALF))
 
 
 if __name__ == "__main__":

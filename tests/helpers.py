@@ -1,6 +1,7 @@
 """Small models, text that needs no download, and comparisons."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,7 +13,11 @@ from treadle.checkpoints.locate import locate
 from treadle.checkpoints.native import describe_model
 from treadle.model import Transformer
 from treadle.model.weights import assign
+from treadle.parallel.split import Split
 from treadle.settings.model import Dropout, Experts, ModelConfig, Rotary, Sparse
+from treadle.training.job import Job
+from treadle.training.restoring import restore
+from treadle.training.setup import set_up
 
 PROSE = "\n".join(topics[name] for name in sorted(topics))[:40_000]
 SMALL_SHAPE = {"width": 32, "layers": 2, "head_width": 16, "hidden": 48, "vocabulary": 300}
@@ -54,6 +59,25 @@ def assert_close(found, expected, bound=1e-4, floor=1e-30):
     assert found.shape == expected.shape
     if expected.numel():
         assert (found - expected).abs().max() <= bound * max(expected.abs().max(), floor)
+
+
+def trainer_on(device, prose_file, **changes):
+    usual = {
+        "model": "tiny",
+        "shape": {**SMALL_SHAPE, "positions": "t5"},
+        "objective": "ul2",
+        "context": 32,
+        "batch": 4,
+    }
+    usual |= {
+        "seed": 0,
+        "dropout": 0.1,
+        "optimizer": "muon",
+        "plan": {"micro_batch": 2, "recompute": 0.5, "padded": True},
+    }
+    job = Job.of(data=prose_file, out="unused", **usual | changes)
+    settings = replace(job.settings, plan=replace(job.settings.plan, loss_chunk=40))
+    return restore(set_up(settings, job.data, [], None), Split(), torch.device(device), None)[0]
 
 
 def metrics_of(run):

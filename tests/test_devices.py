@@ -3,16 +3,14 @@
 import contextlib
 import json
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL_SHAPE, assert_close, configs, metrics_of, random_model, save_model, small_config
+from helpers import SMALL_SHAPE, assert_close, configs, metrics_of, random_model, save_model, small_config, trainer_on
 from hypothesis import given
 from reference import Reference
 from test_model import assert_same_gradients, examples_for, lengths
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import treadle
 from treadle import ops
@@ -23,13 +21,9 @@ from treadle.evaluation.self_check import BOUNDS, self_check
 from treadle.model import Row, Training, Transformer
 from treadle.model.compiling import compile_blocks
 from treadle.ops.spans import attend_flex, attend_spans
-from treadle.parallel.split import Split
 from treadle.sampling.lookahead import Lookahead
 from treadle.sampling.stepper import Stepper
 from treadle.settings.model import Dropout, Experts, Rotary, Sparse
-from treadle.training.job import Job
-from treadle.training.restoring import restore
-from treadle.training.setup import set_up
 
 CPU, DEVICE = torch.device("cpu"), torch.device(os.environ.get("DEVICE", "cpu"))
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs DEVICE=cuda")
@@ -38,8 +32,14 @@ CASES = {
     "neo": {"positions": "learned", "norm": "layer", "biases": BIASES, "gated": False, "activation": "gelu_tanh"}
     | {"attention": ("global", "window"), "window": 40, "scale_attention": False},
     "qwen": {"arch": "prefix", "qk_norm": True, "kv_heads": 1, "tied": False},
-    "t5": {"arch": "encoder-decoder", "positions": "t5", "max_distance": 40, "activation": "gelu"},
-    "sparse": {"attention": ("bigbird",), "sparse": Sparse(24), "positions": "alibi", "activation": "relu2"},
+    "t5": {"arch": "encoder-decoder", "positions": "t5", "max_distance": 40, "head_width": 64, "activation": "gelu"},
+    "sparse": {
+        "attention": ("bigbird",),
+        "sparse": Sparse(24),
+        "positions": "alibi",
+        "activation": "relu2",
+        "head_width": 128,
+    },
     "experts": {"experts": Experts(8, 2, 16), "biases": BIASES, "activation": "relu"}
     | {"rotary": Rotary(fraction=0.5, interleaved=True)},
 }
@@ -101,7 +101,9 @@ def test_flex_attention_s_rules_equal_the_plain_ones(case, rate):
     assert_close(attend_flex(q, k, v, tokens.spans[1], scoring), attend_spans(q, k, v, tokens.spans[1], scoring))
 
 
-@pytest.mark.parametrize(("case", "dropout"), [*((each, Dropout()) for each in CASES), ("t5", DROPOUT)])
+@pytest.mark.parametrize(
+    ("case", "dropout"), [*((each, Dropout()) for each in CASES), ("t5", DROPOUT), ("sparse", DROPOUT)]
+)
 def test_compiled_blocks_in_bf16_follow_the_cpu_and_compile_once(case, dropout):
     config = case_of(case, dropout=dropout, layers=4)
     model, compiled = random_model(config), random_model(config).to(DEVICE)
@@ -156,7 +158,7 @@ def test_the_step_of_fixed_shape_equals_the_reference(case):
     model = random_model(config).to(DEVICE)
     stepper = Stepper(model, model.new_cache())
     if DEVICE.type == "cpu" and case != "experts":
-        stepper._step = torch.compile(stepper.step, fullgraph=True, dynamic=False, backend="aot_eager")
+        stepper.step = torch.compile(stepper.step, fullgraph=True, dynamic=False, backend="aot_eager")
     with ops.portable() if DEVICE.type == "cpu" else contextlib.nullcontext():
         if config.encoder_layers:
             stepper.remember([Row(slot, each.source) for slot, each in enumerate(examples)])
@@ -193,25 +195,6 @@ def test_drawing_on_the_device_gives_the_host_s_tokens(options):
     assert (lookahead._hits == 1) == ("top_p" not in options)
 
 
-def trainer_on(device, prose_file, **changes):
-    usual = {
-        "model": "tiny",
-        "shape": {**SMALL_SHAPE, "positions": "t5"},
-        "objective": "ul2",
-        "context": 32,
-        "batch": 4,
-    }
-    usual |= {
-        "seed": 0,
-        "dropout": 0.1,
-        "optimizer": "muon",
-        "plan": {"micro_batch": 2, "recompute": 0.5, "padded": True},
-    }
-    job = Job.of(data=prose_file, out="unused", **usual | changes)
-    settings = replace(job.settings, plan=replace(job.settings.plan, loss_chunk=40))
-    return restore(set_up(settings, job.data, [], None), Split(), torch.device(device), None)[0]
-
-
 @pytest.mark.parametrize("arch", ["prefix", "encoder-decoder"])
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "adafactor"])
 def test_a_step_stays_on_its_device_and_reads_nothing_back(prose_file, arch, optimizer):
@@ -228,32 +211,6 @@ def test_a_decoding_step_stays_on_its_device_and_reads_nothing_back(case):
     cache = model.new_cache()
     cache.reserve(2, 50, 50) if case != "t5" else [each.grow([0, 0], 50) for each in cache.layers + cache.sources]
     assert Stepper(model, cache).step(torch.zeros(3, 2, dtype=torch.long, device="meta")).shape == (2, 97)
-
-
-@pytest.mark.parametrize("arch", ["prefix", "encoder-decoder"])
-def test_one_traced_graph_is_the_step_for_every_ul2_batch(prose_file, arch):
-    traced, plain = (
-        trainer_on("cpu", prose_file, arch=arch, plan={"micro_batch": 4, "padded": each}) for each in (True, False)
-    )
-
-    def inputs(step):
-        (each,) = traced.work(range(4 * step, 4 * step + 4)).passes
-        sides = [side for side in (each.batch.tokens, each.batch.source) if side]
-        tensors = torch.utils._pytree.tree_leaves([each, [vars(side) for side in sides]])
-        numbers = [torch.tensor(ops.key_of(0, step + 1)), torch.tensor([0.01, step + 1])]
-        return each, [*numbers, *(tensor for tensor in tensors if isinstance(tensor, torch.Tensor))]
-
-    each, tensors = inputs(0)
-    with ops.portable():  # tracing takes the first step
-        graph = make_fx(lambda key, pace, *_: traced.learn([each], key, pace))(*tensors)
-    plain.step(1, range(4), 0.01)
-    assert not any("_local_scalar_dense" in str(node.target) for node in graph.graph.nodes)
-    for step in range(1, 5):
-        assert [each.shape for each in inputs(step)[1]] == [each.shape for each in tensors]
-        with torch.no_grad():
-            squares, _, *losses = graph(*inputs(step)[1])
-        expected = plain.step(step + 1, range(4 * step, 4 * step + 4), 0.01)
-        assert_close([squares.sqrt(), sum(losses) / expected["targets"]], [expected["grad_norm"], expected["loss"]])
 
 
 @needs_gpu

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.noise import Noise
@@ -21,7 +22,9 @@ class Scoring(NamedTuple):
 
 def bias_at(bias: Tensor, distances: Tensor) -> Tensor:
     radius = bias.shape[1] // 2
-    return bias[:, distances.clamp(-radius, radius) + radius]
+    return F.embedding(distances.clamp(-radius, radius) + radius, bias.T).movedim(
+        -1, 0
+    )  # indexing is slow to differentiate
 
 
 def weigh(

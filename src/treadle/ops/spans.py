@@ -129,10 +129,15 @@ def attend_flex(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scoring: Scoring)
     parts: list[Any] = [(queries, len(k)), *spans.tiles, (_TILE, _TILE), sees]
     mask = BlockMask(*parts)
 
+    # A bias passes through shared memory, for which the usual tiles leave no room.
+    sizes: Any = None if scoring.bias is None else {"fwd_BLOCK_N": 64, "fwd_num_stages": 2, "bwd_num_stages": 2}
+
     def attend(change: Callable[..., Tensor]) -> tuple[Tensor, Any]:
         q_, k_, v_ = (each.transpose(0, 1)[None] for each in (q, k, v))
         grouped, wanted = heads != k.shape[1], AuxRequest(lse=noise is not None)
-        out, more = flex_attention(q_, k_, v_, change, mask, scoring.scale, grouped, return_aux=wanted)
+        out, more = flex_attention(
+            q_, k_, v_, change, mask, scoring.scale, grouped, kernel_options=sizes, return_aux=wanted
+        )
         return out[0].transpose(0, 1), more.lse
 
     out, every = attend(biased)

@@ -5,6 +5,7 @@ parallelism, and what is left along its first by sharding. Alone, a piece is the
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from treadle.model.weights import assign
 from treadle.parallel.split import Split, cut_along, is_added_once, sees_only_a_part
 
 _AXES = ("pipeline", "data", "tensor")  # neighbouring ranks split tensors, which takes the fastest links
+
+_BUCKET = 2**23  # gradients are summed this many at a time, since each message has a cost of its own
 
 
 class Pieces:
@@ -106,21 +109,28 @@ class Pieces:
     @contextlib.contextmanager
     def summing_gradients(self, early: bool) -> Iterator[None]:
         """Around a step's last backward pass. With `early`, each sum starts as soon as its gradient is complete."""
-        sums: dict[str, Any] = {}
+        unsummed = dict.fromkeys(self.trained if self.split.data > 1 and not self.split.shard else ())
+        bucket, sums = list[str](), []
 
-        def start(name: str) -> None:
-            group = self._mesh.get_group("data")
-            sums[name] = dist.all_reduce(self._gradient(name), group=group, async_op=True)
+        def start(name: str, *_: Any) -> None:
+            del unsummed[name]
+            bucket.append(name)
+            sizes = [self.weights[each].numel() for each in bucket]
+            if sum(sizes) >= _BUCKET or not unsummed:
+                flat = torch.cat([self.take_gradient(each).flatten() for each in bucket])
+                for each, grad in zip(bucket, flat.split(sizes), strict=True):
+                    self.trained[each].grad = grad.view_as(self.weights[each])
+                sums.append(dist.all_reduce(flat, group=self._mesh.get_group("data"), async_op=True))
+                bucket.clear()
 
-        summed = self.trained if self.split.data > 1 and not self.split.shard else {}
         with contextlib.ExitStack() as hooks:
-            for name, each in summed.items() if early else ():
-                hooks.callback(each.register_post_accumulate_grad_hook(lambda _, name=name: start(name)).remove)
+            for name in unsummed if early else ():
+                hook = self.trained[name].register_post_accumulate_grad_hook(functools.partial(start, name))
+                hooks.callback(hook.remove)
             yield
-        for name in summed:
-            if name not in sums:
-                start(name)
-        for each in sums.values():
+        for name in list(unsummed):
+            start(name)
+        for each in sums:
             each.wait()
         for name in self.trained if self.split.divides_weights else ():
             grad = self._gradient(name)

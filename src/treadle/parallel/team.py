@@ -46,9 +46,11 @@ class Team(NamedTuple):
         try:
             yield
             self.meet()
-        finally:
-            if seat.size == 1:  # the others end with their process, which cannot hang
+        except BaseException:
+            if seat.size == 1:  # others might never come, so there it is left to the end of the process
                 dist.destroy_process_group()
+            raise
+        dist.destroy_process_group()
 
     def total(self, *values: float) -> list[float]:
         return self._combined(values, dist.ReduceOp.SUM)

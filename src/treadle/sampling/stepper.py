@@ -1,6 +1,6 @@
 """Run a model over new tokens with a cache: from a tape or a CUDA graph where it can, else as it stands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle import ops
 from treadle.model import Cache, Document, Row, Tokens, Transformer
 from treadle.model.cache import is_step
-from treadle.ops.graphs import Graphed
+from treadle.ops.graphs import Graphs
 
 _TAPE_ROWS = 64
 
@@ -19,7 +19,6 @@ class Stepper:
         self.model, self.cache = model, cache
         self._recordable = model.device.type == "cpu"
         self._recorded_version = -1
-        self._step: Callable[[Tensor], Tensor] = self.step
 
     def remember(self, sources: Sequence[Row]) -> None:
         """Give slots their encoder inputs."""
@@ -58,10 +57,12 @@ class Stepper:
         """Add to each slot a token that is on the device, and leave its logits there. The host does not wait."""
         documents = self.cache.admit([Row(slot, [0]) for slot in slots])
         where = ops.to_device(np.array([[each.position for each in documents], slots]), ids.device)
-        # Experts choose their weights as they go, which a graph cannot.
-        if ids.is_cuda and not self.model.config.experts.count and self._recorded_version != self.cache.version:
-            self._step, self._recorded_version = Graphed(self.step), self.cache.version
-        return self._step(torch.cat([ids[None], where]))
+        inputs = torch.cat([ids[None], where])
+        if not ids.is_cuda or self.model.config.experts.count:  # which choose their weights as they go
+            return self.step(inputs)
+        if self._recorded_version != self.cache.version:
+            self._graphs, self._recorded_version = Graphs(), self.cache.version
+        return self._graphs.run(self.step, inputs)
 
     def step(self, inputs: Tensor) -> Tensor:
         """The step of fixed shape. `inputs` is [3, rows]: an id, its position and its slot."""

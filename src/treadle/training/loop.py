@@ -1,5 +1,7 @@
 """The training loop: step, measure, sample, save. Every process runs it, and all take the same turns."""
 
+import contextlib
+import gc
 import itertools
 import math
 import statistics
@@ -21,7 +23,7 @@ from treadle.parallel.split import Split
 from treadle.parallel.team import Team
 from treadle.training import reports
 from treadle.training.folder import Progress, Record, RunFolder
-from treadle.training.pulse import STEP, Pulse, stop_requests, stopped_by
+from treadle.training.pulse import SAVE, STEP, Pulse, stop_requests, stopped_by
 from treadle.training.restoring import restore
 from treadle.training.saving import Saver
 from treadle.training.schedule import TIMED_WARMUP, default_valid_every, rate_factor
@@ -68,9 +70,10 @@ class Loop:
             task, logged, before = shown.add_task("Training", total=None, status=""), -math.inf, self._at.step
             try:
                 while not (self._finished or self._stop):
-                    try:
+                    metrics = None
+                    with contextlib.suppress(PartlyUpdated):  # whose traceback would keep the old weights alive
                         metrics = self._advance(requests)
-                    except PartlyUpdated:
+                    if metrics is None:
                         self._go_back()
                         continue
                     steps, speed = self._steps, f"{metrics['tokens_per_second']:,.0f} tokens/s"
@@ -79,11 +82,11 @@ class Loop:
                     if shown.disable and time.monotonic() > logged + _LOG_SECONDS:
                         note(status)
                         logged = time.monotonic()
-                self._pulse.begin("last save")
+                self._pulse.begin(SAVE)
             finally:
                 self._saver.finish()
+            self._team.meet()  # until the last checkpoint is whole, a signal must end none of us
         if not self._finished:
-            self._team.meet()
             note(f"Stopped, and saved at step {self._at.step}. The same command resumes.")
             raise stopped_by(self._stop)
 
@@ -148,7 +151,8 @@ class Loop:
         times.append(seconds)
         later = times[1:] or times  # the first may include compiling
         spent = sum(later) if len(times) > 1 or not self._settings.plan.compile else 0
-        if self._stop or len(times) >= TIMED_WARMUP or (len(times) >= 3 and spent > budget / 10) or spent > budget / 2:
+        enough = len(times) >= TIMED_WARMUP or (len(times) >= 3 and spent > budget / 10) or spent > budget / 2
+        if enough or (self._stop and len(times) > 1):
             each = statistics.median(later) * (1 if self._settings.report.valid_every == 0 else 1.05)
             self._record.rows = self._at.row + max(0, int(budget / each) - self._at.step) * self._batch
             self._write_record()
@@ -180,7 +184,7 @@ class Loop:
         self._team.meet()
 
     def _save(self) -> None:
-        self._pulse.begin("save")
+        self._pulse.begin(SAVE)
         self._saver.save(self._trainer, self._at)
         self._team.meet()
         self._saved_at = time.monotonic()
@@ -201,6 +205,7 @@ class Loop:
         self._write_record()
         self._saver.finish()
         del self._trainer
+        gc.collect()
         self._restore()
 
     def _write_record(self) -> None:

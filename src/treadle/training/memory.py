@@ -46,6 +46,7 @@ def plan_memory(setup: Setup, hardware: Hardware, split: Split, steps: int | Non
     usual: OptimizerName = "muon" if is_fresh(settings) else "adamw"
     optimizers: list[OptimizerName] = [settings.optimizer] if settings.optimizer else [usual, "adafactor"]
     fixed = _shapes_and_compiling(setup, hardware, split, steps)
+    fixed["compile"] |= bool(earlier and earlier.compile and hardware.compiles)
     fixed |= {key: value for key, value in vars(settings.plan).items() if value is not None}
     fixed["padded"] = fixed["padded"] or fixed["compile"]
     tried = []

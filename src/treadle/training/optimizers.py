@@ -93,7 +93,7 @@ def _adamw(tensors: list[tuple[Tensor, Tensor, State]], pace: Pace, decay: float
     weights, grads, states = map(list, zip(*tensors, strict=True))
     means, squares = ([state[part] for state in states] for part in ("mean", "squares"))
     finite = pace.clip > 0
-    if pace.lr.device.type in ("cpu", "cuda"):
+    if pace.lr.is_cuda or ops.tuned(pace.lr):
         counts = list((pace.number - 1).repeat(len(weights)).unbind())
         options: dict[str, Any] = {"beta1": _BETAS[0], "beta2": _BETAS[1], "eps": _EPSILON, "weight_decay": decay}
         options |= {"lr": pace.lr, "grad_scale": 1 / pace.clip, "found_inf": (~finite).float()}
@@ -127,7 +127,7 @@ def _orthogonal(matrices: list[Tensor]) -> list[Tensor]:
     for _ in range(5):
         gram = ops.multiply(x, x.mT)
         polynomial = ops.multiply(gram * c, gram, onto=gram * b)
-        polynomial.diagonal(0, -2, -1).add_(a)
+        polynomial.diagonal(0, x.ndim - 2, x.ndim - 1).add_(a)
         x = ops.multiply(polynomial, x)
     results = (x.mT if tall else x).reshape(-1, *matrices[0].shape)
     return [matrix.copy_(result) for matrix, result in zip(matrices, results, strict=True)]

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-STEP = "step"
+STEP, SAVE = "step", "save"
 _LEAST_SECONDS = 60
-_FIRST_TIME_SECONDS = 3600  # a first step may compile, and a first save may go to a slow disk
+_FIRST_TIME_SECONDS = 3600  # a first step may compile, and any save may wait for a slow disk
 
 
 class Phase(NamedTuple):
@@ -33,7 +33,7 @@ class Pulse:
         slowest = {name: each[-1] for name, each in self._times.items()}
         self._kind, self._began = kind, now
         timeout = self._given or max(_LEAST_SECONDS, 10 * slowest.get(STEP, 0))
-        if kind not in slowest:
+        if kind not in slowest or kind == SAVE:
             patience = max(timeout, _FIRST_TIME_SECONDS)
         else:
             patience = timeout if kind == STEP else max(timeout, _LEAST_SECONDS, 10 * slowest[kind])

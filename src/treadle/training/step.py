@@ -161,4 +161,4 @@ class Trainer:
 def _sum_of_squares(grads: Mapping[str, Tensor]) -> Tensor | float:
     # Row by row on a CPU, where one long fp32 sum loses digits.
     parts = [torch.linalg.vector_norm(each, dim=-1) if each.is_cpu else each for each in grads.values()]
-    return torch.nn.utils.get_total_norm(parts).square() if parts else 0.0
+    return torch.nn.utils.get_total_norm(parts, foreach=parts[0].is_cuda).square() if parts else 0.0
