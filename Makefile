@@ -29,7 +29,8 @@ test-slow: .venv/has-test .venv/has-bench
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet torch==2.11.0 torchax==0.0.13 jax --editable ".[test]"
-	.venv-oldest/bin/pytest -q
+	.venv-oldest/bin/pytest -q -k "not xla"
+	.venv-oldest/bin/pytest -q -k xla  # apart, since importing torchax makes it the default accelerator
 
 # Installs nothing: it takes .venv if that is set up, else $(PYTHON). ROW=name runs one row; DEVICE=cpu runs all, small.
 gpu-check:

@@ -23,6 +23,7 @@ import torch
 from common import in_new_process, in_turn, table
 
 import treadle
+from treadle.data.batches import token_count
 from treadle.data.lengths import longest_text
 from treadle.ops.devices import peak_flops
 from treadle.text.files import learn_tokenizer, write_tokenizer
@@ -124,7 +125,7 @@ def train_theirs(name, folder, device):
     if across:  # it does not pack, so each of its rows gets the longest example that fits
         examples = [whole_example(setup, index) for index in range(batch)]
     inputs = {key: each.to(device) for key, each in padded(examples, across).items() if each is not None}
-    tokens = sum(len(each.ids) + (len(each.source) if across else 0) for each in examples)
+    tokens = sum(map(token_count, examples))
     targets = sum(len(each.targets) for each in examples)
     model = loader_of(name).from_pretrained(folder, dtype=torch.float32, device_map=device).train()
     compile_theirs(model, device)

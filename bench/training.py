@@ -11,6 +11,7 @@ import torch
 from common import GPT2, GPT2_MEDIUM, arguments, in_new_process, in_turn, memory, prose, table
 
 import treadle
+from treadle.data.batches import token_count
 from treadle.settings.fields import parse
 from treadle.settings.training import TrainSettings
 from treadle.training.flops import training_flops
@@ -73,7 +74,7 @@ def theirs(options, steps, grouped=False, compiled=False):
     for batch in batches:
         inputs, tokens = (
             padded(batch, across),
-            sum(len(each.ids) + (len(each.source) if across else 0) for each in batch),
+            sum(map(token_count, batch)),
         )
         start = time.perf_counter()
         loss = forward(**inputs, use_cache=False).loss
@@ -136,9 +137,7 @@ def main():
         options = {**ROWS[name], "data": [str(data)], "seed": 0}
         setup, limit = setup_of(options), large_product_rate()
         examples = [example for each in setup.rows.rows(0, 64) for example in each]
-        per_token = training_flops(setup.config, examples) / sum(
-            len(each.ids) + (0 if each.source is None else len(each.source)) for each in examples
-        )
+        per_token = training_flops(setup.config, examples) / sum(map(token_count, examples))
         results = {"transformers": in_new_process(theirs, options, args.steps)}
         if args.compile:
             results["transformers, compiled"] = in_new_process(theirs, options, args.steps, False, True)

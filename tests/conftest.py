@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 import treadle
 from treadle.text.files import learn_tokenizer
 
+if "DEVICE" not in os.environ:  # the tests' bounds are the CPU's
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile(
     "quick",
     derandomize=True,

@@ -103,7 +103,7 @@ class Family:
         """The settings that would not survive being written as this family and read back."""
         try:
             returned = self.read(self.write(config))
-        except TreadleError:
+        except (TreadleError, ZeroDivisionError):  # more heads than the width, for one
             return {"heads": config.heads, "head_width": config.head_width, "arch": config.arch}
         if not returned.tied:  # then the head is written as a copy of the embedding
             config = replace(config, tied=False)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from treadle.errors import TreadleError
+
 ARRAY, START, LENGTH, PROMPT = range(4)  # the columns of a table of documents
 PLAIN = -1  # in the PROMPT column: all of it is text to learn
 _MOST_HELD_OUT = 2**19  # tokens
@@ -21,13 +23,17 @@ class FileArray:
     path: Path
     dtype: Any
     offset: int = 0
+    vocabulary: int | None = None  # to check ids against, where the file was not scanned when it was opened
 
     def __len__(self) -> int:
         return (self.path.stat().st_size - self.offset) // np.dtype(self.dtype).itemsize
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start = self.offset + int(span.start) * np.dtype(self.dtype).itemsize
-        return np.fromfile(self.path, self.dtype, int(span.stop - span.start), offset=start)
+        values = np.fromfile(self.path, self.dtype, count := int(span.stop - span.start), offset=start)
+        if len(values) != count or (self.vocabulary and values.max(initial=0) >= self.vocabulary):
+            raise TreadleError(f"{self.path} is cut short or damaged at byte {start}. Tokenise the data again.")
+        return values
 
 
 Array = FileArray | np.ndarray
@@ -38,7 +44,7 @@ class Corpus:
     """A plain document is stored without its end token. A pair or a conversation is stored with it."""
 
     arrays: Sequence[Array]
-    scored: Sequence[Array | None]  # beside each array with responses in it: 1 where a token is to be learnt
+    scored: Sequence[FileArray | None]  # beside each array with responses in it: 1 where a token is to be learnt
     documents: np.ndarray
     fingerprint: str
     unknown: int = 0  # tokens that stand for text outside the vocabulary
@@ -61,7 +67,10 @@ class Corpus:
         array, start, length, prompt = self.documents[document]
         ids, scored = self.read(document, 0, length), self.scored[array]
         assert scored is not None
-        return ids[:prompt], ids[prompt:], scored[start + prompt : start + length].astype(bool)
+        flags = scored[start + prompt : start + length].astype(bool)
+        if not flags[0]:
+            raise TreadleError(f"{scored.path} is damaged. Tokenise the data again.")
+        return ids[:prompt], ids[prompt:], flags
 
     def split(self) -> tuple["Corpus", "Corpus"]:
         """Hold out a twentieth, the same for any seed: the end of each long document, and some short ones."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.data.corpus import LENGTH, PLAIN, START, Corpus, FileArray
+from treadle.data.corpus import LENGTH, PLAIN, Corpus, FileArray
 from treadle.data.paths import STORE_FILE
 from treadle.data.records import Chat, Pair, Record, Text
 from treadle.errors import TreadleError, read_json, reading
@@ -60,12 +60,13 @@ def read_store(folder: Path, tokenizer: Tokenizer) -> Corpus:
     with reading(f"the token store {folder}"):
         if description["tokenizer"] != tokenizer.fingerprint:
             raise TreadleError(f"{folder} was made with another tokenizer. Run treadle prepare again with this model.")
-        tokens = FileArray(folder / "tokens.bin", description["dtype"])
+        tokens = FileArray(folder / "tokens.bin", description["dtype"], vocabulary=len(tokenizer))
         if len(tokens) != description["tokens"]:
             raise TreadleError(f"{tokens.path} is cut short. Delete {folder} and tokenise again.")
         starts, prompts = np.fromfile(folder / "documents.bin", "<i8").reshape(-1, 2).T
         documents = np.stack([np.zeros_like(starts), starts, np.diff(starts, append=len(tokens)), prompts], axis=1)
-        if (documents[:, [START, LENGTH]] < 0).any():
+        lengths = documents[:, LENGTH]
+        if lengths.sum() != len(tokens) or ((lengths <= 0) | (prompts < PLAIN) | (prompts >= lengths)).any():
             raise TreadleError(f"{folder} is damaged. Delete it and tokenise again.")
         if (prompts != PLAIN).any() and description["framing"] != framing_of(tokenizer):
             raise TreadleError(f"{folder} was made with another end token or chat template. Run treadle prepare again.")

@@ -43,7 +43,7 @@ def _documents(
 ) -> np.ndarray:
     length, found = len(array), [np.zeros(0, np.int64)]
     for start in range(0, length, _SCAN):
-        ids = array[start : start + _SCAN]
+        ids = array[start : min(start + _SCAN, length)]
         if ids.min() < 0 or ids.max() >= vocabulary:
             at = int(np.flatnonzero((ids < 0) | (ids >= vocabulary))[0])
             raise TreadleError(

@@ -110,7 +110,7 @@ def _plans_by_speed(setup: Setup, split: Split, on_cpu: bool) -> Iterator[Plan]:
     rows = {math.ceil(batch / math.ceil(batch / (longest >> halvings))) for halvings in range(longest.bit_length())}
     # The whole batch at once comes last; it is the leanest plan for an optimizer that updates early.
     whole = [batch] if split.processes == 1 else []
-    layers = max(setup.config.layers, setup.config.encoder_layers)
+    layers = min(32, max(setup.config.layers, setup.config.encoder_layers))  # a deeper model goes by several
     for recomputed in range(layers + 1):
         for micro_batch in [*sorted(rows, reverse=True), *whole]:
             for chunk in (512, 256) if on_cpu else (8192, 2048, 512):

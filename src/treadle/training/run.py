@@ -136,8 +136,12 @@ def _with_optimizer(setup: Setup, memory: MemoryPlan, steps: int | None) -> Setu
     settings = setup.settings
     if settings.optimizer is None and memory.optimizer == "adafactor":
         note("The usual optimizer does not fit in memory, so this run uses adafactor.")
-    tokens = (settings.batch or 1) * (settings.context or 1)
-    usual_lr = schedule.default_lr(setup.config, memory.optimizer, is_fresh(settings), bool(settings.lora), tokens)
+    if is_fresh(settings) or not (origin := setup.origin.checkpoint):
+        usual_lr = schedule.pretraining_lr(setup.config, memory.optimizer)
+    else:
+        gain = float(origin.files[origin.places["decoder.norm.weight"].name].float().abs().mean())
+        tokens = (settings.batch or 1) * (settings.context or 1)
+        usual_lr = schedule.fine_tuning_lr(setup.config, memory.optimizer, bool(settings.lora), tokens, gain)
     warmup = schedule.default_warmup(steps) if settings.schedule.warmup is None else settings.schedule.warmup
     settings = replace(
         settings,

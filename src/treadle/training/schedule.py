@@ -34,10 +34,13 @@ def default_valid_every(rows: float, batch: int, step_flops: float, steps: int |
     return int(max(10, round(max(7 * rows / batch, worth_saving), -1)))
 
 
-def default_lr(config: ModelConfig, optimizer: OptimizerName, fresh: bool, lora: bool, step_tokens: int) -> float:
-    if fresh:
-        return (6e-3 if optimizer == "muon" else 3e-3) * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
-    rate = 1.5e-4 * min(1.0, 768 / config.width)
+def pretraining_lr(config: ModelConfig, optimizer: OptimizerName) -> float:
+    return (6e-3 if optimizer == "muon" else 3e-3) * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
+
+
+def fine_tuning_lr(config: ModelConfig, optimizer: OptimizerName, lora: bool, step_tokens: int, gain: float) -> float:
+    """`gain` is the last norm's mean weight. A step moves the logits in proportion to it, and Pythia's is 11."""
+    rate = 1.5e-4 * min(1.0, 768 / config.width) * 2 / max(2.0, gain)
     if optimizer != "adafactor":  # small steps are noisy, and Adafactor's clipping already allows for that
         rate *= min(1.0, step_tokens / 2048) ** 0.5
     if not config.scale_attention and config.positions == "t5":  # T5's weights are far larger than others'
