@@ -4,30 +4,25 @@ The Llama is transformers' own, in a plain loop, on the same rows. Its rate and 
 """
 
 import itertools
-import math
+import json
 import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 import transformers
 from common import arguments, table
 from training import padded, setup_of
 
-import treadle
-
 
 def llama(setup, lr, batch, seconds):
-    """A warm-up and then a linear fall, both by the clock."""
+    """With our schedule's shape, by the clock. Start-up is not counted."""
     ours = setup.config
     sizes = {"hidden_size": ours.width, "intermediate_size": ours.hidden, "num_hidden_layers": ours.layers}
-    config = transformers.LlamaConfig(
-        vocab_size=ours.vocabulary, num_attention_heads=ours.heads, tie_word_embeddings=True, **sizes
-    )
+    sizes |= {"vocab_size": ours.vocabulary, "num_attention_heads": ours.heads, "tie_word_embeddings": True}
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     optimizer = torch.optim.AdamW(model.parameters(), lr, (0.9, 0.95), weight_decay=0.01, fused=True)
     start = time.perf_counter()
     for row in itertools.count(0, batch):
@@ -41,44 +36,52 @@ def llama(setup, lr, batch, seconds):
         optimizer.zero_grad()
     with torch.no_grad():
         nats = sum(float(model(**padded([each], False)).loss) * len(each.targets) for each in setup.valid)
-    return nats / sum(len(each.targets) for each in setup.valid)
+    return row * ours.context, nats / sum(len(each.targets) for each in setup.valid)
+
+
+def tiny(args, seconds):
+    """The whole command, with default settings."""
+    shutil.rmtree(out := args.work / "tiny", ignore_errors=True)
+    flags = [
+        "--data",
+        args.data / "train",
+        "--valid",
+        args.data / "valid",
+        "--minutes",
+        str(seconds / 60),
+        "--seed",
+        "0",
+    ]
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "treadle", "train", "--model", "tiny", "--out", out, *flags],
+        check=True,
+        capture_output=True,
+    )
+    lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return time.perf_counter() - start, sum(each["tokens"] for each in lines), lines[-1]["valid_loss"]
 
 
 def main():
-    args = arguments(__doc__, minutes=10.0, sweep_seconds=45.0)
-    data, valid = str(args.data / "train"), str(args.data / "valid")
-    setup = setup_of({"model": "tiny", "data": [data], "valid": [valid], "seed": 0})
-    row, swept = table("Run", "Seconds", "Held-out loss"), {}
-    for lr, batch in [(1e-3, 2), (2e-3, 2), (1e-3, 4), (2e-3, 4), (2e-3, 8)]:
-        swept[lr, batch] = llama(setup, lr, batch, args.sweep_seconds)
-        row(f"Llama, AdamW at {lr:g}, batch {batch}", args.sweep_seconds, f"{swept[lr, batch]:.3f}")
+    args = arguments(__doc__, seconds=600, sweep_seconds=75)
+    setup = setup_of(
+        {"model": "tiny", "data": [str(args.data / "train")], "valid": [str(args.data / "valid")], "seed": 0}
+    )
+    row, swept = table("Run", "Seconds", "Tokens", "Held-out loss"), {}
+
+    def report(name, seconds, tokens, loss):
+        row(name, f"{seconds:.0f}", f"{tokens:,}", f"{loss:.3f}")
+        return loss
+
+    def peer(lr, batch, seconds):
+        return report(f"Llama, AdamW at {lr:g}, batch {batch}", seconds, *llama(setup, lr, batch, seconds))
+
+    for lr, batch in [(4e-4, 2), (1e-3, 2), (1e-3, 1), (1e-3, 4)]:
+        swept[lr, batch] = peer(lr, batch, args.sweep_seconds)
     lr, batch = min(swept, key=swept.get)
-    batch *= 2 ** round(
-        math.log2(60 * args.minutes / args.sweep_seconds) / 2
-    )  # the best batch grows as the root of the time
-    row(
-        f"Llama, AdamW at {lr:g}, batch {batch}", 60 * args.minutes, f"{llama(setup, lr, batch, 60 * args.minutes):.3f}"
-    )
-    shutil.rmtree(out := args.work / "tiny", ignore_errors=True)
-    flags = [
-        "--model",
-        "tiny",
-        "--data",
-        data,
-        "--valid",
-        valid,
-        "--out",
-        out,
-        "--minutes",
-        str(args.minutes / 2.5 - 0.2),
-    ]
-    start = time.perf_counter()
-    subprocess.run([Path(sys.executable).with_name("treadle"), "train", *flags], check=True, capture_output=True)
-    row(
-        "treadle, the whole command",
-        time.perf_counter() - start,
-        f"{treadle.train(model='tiny', data=data, valid=valid, out=out).valid_loss:.3f}",
-    )
+    # The best batch grows about as the root of the time.
+    peer(lr, round(batch * (args.seconds / args.sweep_seconds) ** 0.5), args.seconds)
+    report("treadle", *tiny(args, args.seconds / 2.5 - 12))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ CPU = torch.device("cpu")
 
 
 def two_steps(options, split):
-    """The second is short of rows, and shows whether the first updated the weights rightly."""
+    """The second is short of rows, and shows whether the first updated rightly. A third is not finite."""
     job = Job.of(**options, out="unused")
     setup = set_up(job.settings, job.data, [], None)
     trainer, grads = restore(setup, split, CPU, None)[0], []
@@ -25,6 +25,11 @@ def two_steps(options, split):
 
     trainer.optimizer.update = keeping
     metrics = [trainer.step(1, range(5), 1e-3), trainer.step(2, range(5, 6), 1e-3)]
+    trainer.optimizer.update, before = update, [each.clone() for each in pieces.weights.values()]
+    if all(place == getattr(split, axis) - 1 for axis, place in pieces.place.items()):  # in the last process alone
+        trainer.model.register_forward_hook(lambda _, __, out: out._replace(hidden=out.hidden * torch.nan))
+    assert trainer.step(3, range(6, 11), 1e-3)["skipped"] and trainer.optimizer.updates == 2
+    assert all(map(torch.equal, before, pieces.weights.values()))
     state = [each for parts in trainer.optimizer.state.values() for each in parts.values()]
     held = sum(each.untyped_storage().nbytes() for each in [*pieces.weights.values(), *state])
     return {

@@ -6,6 +6,7 @@ from transformers.optimization import Adafactor
 from treadle.model import Transformer
 from treadle.parallel.pieces import Pieces
 from treadle.parallel.split import Split
+from treadle.settings.training import Schedule
 from treadle.training.optimizers import Optimizer, Pace, plain_adamw
 
 UP, DOWN = (f"decoder.blocks.0.feed_forward.{name}.weight" for name in ("up", "down"))
@@ -13,7 +14,7 @@ UP, DOWN = (f"decoder.blocks.0.feed_forward.{name}.weight" for name in ("up", "d
 
 def optimizer_of(kind, name, decay=0):
     pieces = Pieces(Transformer(small_config()), [name], Split(), torch.device("cpu"))
-    return Optimizer(kind, pieces, decay), pieces.weights[name].zero_()
+    return Optimizer(kind, pieces, Schedule(weight_decay=decay)), pieces.weights[name].zero_()
 
 
 def pace(lr, count=1, clip=1):

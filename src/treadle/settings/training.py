@@ -23,6 +23,7 @@ class Schedule(Settings):
     decay: float = setting(0.6, "share of the steps, at the end, over which it falls", ge=0, le=1)
     final: float = setting(0.0, "share of the rate that it falls towards", ge=0, le=1)
     weight_decay: float = setting(0.01, "of the blocks' matrices", ge=0)
+    adamw_factor: float | None = setting(None, "on the rate of the tables, norms and biases, beside Muon", gt=0)
     clip: float = setting(1.0, "largest gradient norm; 0 for no limit", ge=0)
 
 

@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 
 from treadle import ops
 from treadle.parallel.pieces import Pieces
-from treadle.settings.training import OptimizerName
+from treadle.settings.training import OptimizerName, Schedule
 
 State = dict[str, Tensor]
 _BETAS, _EPSILON = (0.9, 0.95), 1e-8
@@ -41,7 +41,7 @@ def state_shapes(optimizer: OptimizerName, name: str, shape: torch.Size) -> dict
 
 
 class Optimizer:
-    def __init__(self, name: OptimizerName, pieces: Pieces, weight_decay: float) -> None:
+    def __init__(self, name: OptimizerName, pieces: Pieces, schedule: Schedule) -> None:
         self.name, self._pieces = name, pieces
         self.updates = 0  # steps that were not skipped
         self.state_is_cut = name != "adafactor"  # as the weights are. Adafactor's is small, and whole everywhere.
@@ -51,16 +51,19 @@ class Optimizer:
             self.state[key] = {
                 part: ops.allocate(shape, torch.float32, pieces.device).zero_() for part, shape in shapes.items()
             }
-        self._decay = {key: weight_decay * is_block_matrix(key, pieces.shapes[key]) for key in pieces.trained}
+        self._decay = {key: schedule.weight_decay * is_block_matrix(key, pieces.shapes[key]) for key in pieces.trained}
+        factor = (schedule.adamw_factor or 1) if name == "muon" else 1
+        self._factor = {key: 1 if ".router." in key else factor for key in pieces.trained}
 
     @torch.no_grad()
     def update(self, grads: Mapping[str, Tensor], pace: Pace) -> None:
         """Use up some or all of a step's gradients. After a step that was finite, add one to `updates`."""
         pieces, finite = self._pieces, pace.clip > 0
-        elementwise = {key for key in grads if "mean" in self.state[key]}
-        for decay in sorted({self._decay[key] for key in elementwise}):
-            keys = [key for key in grads if key in elementwise and self._decay[key] == decay]
-            _adamw([(pieces.weights[key], grads[key], self.state[key]) for key in keys], pace, decay)
+        elementwise = {key: (self._decay[key], self._factor[key]) for key in grads if "mean" in self.state[key]}
+        for decay, factor in set(elementwise.values()):
+            keys = [key for key, each in elementwise.items() if each == (decay, factor)]
+            tensors = [(pieces.weights[key], grads[key], self.state[key]) for key in keys]
+            _adamw(tensors, pace._replace(lr=pace.lr * factor), decay)
         for keys in self._alike([key for key in grads if key not in elementwise]):
             cleaned = [grads[key].nan_to_num_(0, 0, 0) for key in keys]
             if self.name == "muon":

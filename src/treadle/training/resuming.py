@@ -43,8 +43,8 @@ def continued(settings: TrainSettings, record: Record) -> TrainSettings:
     inherited = {name: getattr(old, name) for name in _WORKED_OUT if getattr(settings, name) is None}
     if all(getattr(settings, name) is None for name in BUDGETS):
         inherited |= {name: getattr(old, name) for name in BUDGETS}
-    if settings.schedule.warmup is None:
-        inherited["schedule"] = replace(settings.schedule, warmup=old.schedule.warmup)
+    unset = [name for name, value in vars(settings.schedule).items() if value is None]
+    inherited["schedule"] = replace(settings.schedule, **{name: getattr(old.schedule, name) for name in unset})
     settings = replace(settings, **inherited)
     changed = differences(dataclasses.asdict(old), dataclasses.asdict(settings))
     if listed := [

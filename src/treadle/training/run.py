@@ -136,8 +136,10 @@ def _with_optimizer(setup: Setup, memory: MemoryPlan, steps: int | None) -> Setu
     settings = setup.settings
     if settings.optimizer is None and memory.optimizer == "adafactor":
         note("The usual optimizer does not fit in memory, so this run uses adafactor.")
+    factor = 1.0
     if is_fresh(settings) or not (origin := setup.origin.checkpoint):
         usual_lr = schedule.pretraining_lr(setup.config, memory.optimizer)
+        factor = schedule.pretraining_adamw_factor(setup.config) if memory.optimizer == "muon" else 1.0
     else:
         gain = float(origin.files[origin.places["decoder.norm.weight"].name].float().abs().mean())
         tokens = (settings.batch or 1) * (settings.context or 1)
@@ -148,7 +150,7 @@ def _with_optimizer(setup: Setup, memory: MemoryPlan, steps: int | None) -> Setu
         optimizer=memory.optimizer,
         plan=memory.plan,
         lr=usual_lr if settings.lr is None else settings.lr,
-        schedule=replace(settings.schedule, warmup=warmup),
+        schedule=replace(settings.schedule, warmup=warmup, adamw_factor=settings.schedule.adamw_factor or factor),
     )
     return replace(setup, settings=settings)
 

@@ -35,12 +35,17 @@ def default_valid_every(rows: float, batch: int, step_flops: float, steps: int |
 
 
 def pretraining_lr(config: ModelConfig, optimizer: OptimizerName) -> float:
-    return (6e-3 if optimizer == "muon" else 3e-3) * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
+    return 2.5e-3 * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
+
+
+def pretraining_adamw_factor(config: ModelConfig) -> float:
+    """Beside Muon, tables and norms want a far higher rate. It falls with the width, as AdamW's own does."""
+    return 12 * min(1.0, 256 / config.width) ** 0.5
 
 
 def fine_tuning_lr(config: ModelConfig, optimizer: OptimizerName, lora: bool, step_tokens: int, gain: float) -> float:
-    """`gain` is the last norm's mean weight. A step moves the logits in proportion to it, and Pythia's is 11."""
-    rate = 1.5e-4 * min(1.0, 768 / config.width) * 2 / max(2.0, gain)
+    """`gain` is the last norm's mean weight. The larger it is, the further a step moves the logits; Pythia's is 11."""
+    rate = 1.5e-4 * min(1.0, 768 / config.width) * (2 / max(2.0, gain)) ** 1.5
     if optimizer != "adafactor":  # small steps are noisy, and Adafactor's clipping already allows for that
         rate *= min(1.0, step_tokens / 2048) ** 0.5
     if not config.scale_attention and config.positions == "t5":  # T5's weights are far larger than others'

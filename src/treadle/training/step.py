@@ -37,7 +37,7 @@ class Trainer:
         settings, config, split = setup.settings, setup.config, pieces.split
         assert settings.optimizer and settings.batch
         self.pieces, self.model, self._setup, self._settings = pieces, pieces.model, setup, settings
-        self.optimizer = Optimizer(settings.optimizer, pieces, settings.schedule.weight_decay)
+        self.optimizer = Optimizer(settings.optimizer, pieces, settings.schedule)
         self._early = updates_early(settings.optimizer, settings.plan, settings.batch, split)
         self._ahead: tuple[range, Work] | None = None
         # Under LoRA, only the new rows of a table train.

@@ -80,7 +80,10 @@ class _Attempt(contextlib.ExitStack):
         self._ranks: dict[int, _Rank] = {}  # by process id
         self._lines: dict[Connection, _Rank | None] = {}
         # Only this user can enter the folder, so only this job can reach the socket.
-        address = os.path.join(self.enter_context(tempfile.TemporaryDirectory(prefix="treadle-")), "watchdog")
+        parent = None if len(tempfile.gettempdir()) < 70 else "/tmp"  # a socket's path may have about 100 bytes
+        address = os.path.join(
+            self.enter_context(tempfile.TemporaryDirectory(prefix="treadle-", dir=parent)), "watchdog"
+        )
         self._listener = self.enter_context(socket.create_server(address, family=socket.AF_UNIX))
         code = "import sys; from treadle.training.worker import work; work(sys.argv[1])"
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
