@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import treadle
 from treadle import TreadleError
+from treadle.checkpoints import open_checkpoint
 
 IDS = [(7 * i * i + 3) % 101 for i in range(41)]
 
@@ -171,3 +172,10 @@ def test_a_t5_folder_with_only_spiece_model(tmp_path):
     assert lm.encode(text) == [*judge.encode(text), 1]
     assert lm.tokenizer.sentinels == list(range(299, 199, -1))
     assert lm.decode(lm.encode("The first statement")) == "The first statement"
+
+
+def test_t5_never_computes_in_fp16(tmp_path):
+    families.build("t5").half().save_pretrained(tmp_path)
+    assert open_checkpoint(tmp_path).load(torch.device("meta")).head_weight.dtype == torch.bfloat16
+    with pytest.raises(TreadleError, match="overflow in fp16"):
+        open_checkpoint(tmp_path).load(torch.device("meta"), "fp16")

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from treadle import ops
 from treadle.ops.arena import temporary
 from treadle.ops.cpu.tiles import LANES
+from treadle.ops.memory import _limit_files
 
 sizes = st.sampled_from([1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 64, 97, 130, 257, 769])
 storages = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
@@ -142,3 +143,17 @@ def test_kernels_compiled_for_avx2(tmp_path):
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     tests = [__file__, __file__.replace("test_ops", "test_model")]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], env={**os.environ, **target}, check=True)
+
+
+def test_the_loss_never_holds_all_logits():
+    x, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(4096, 8, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        ops.head_loss(x, weight, None, torch.zeros(2048, dtype=torch.long), 1.0, 128)[0].backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * 128 * 4096
+
+
+def test_memory_limits_are_sought_in_every_group_above_this_process(tmp_path):
+    (tmp_path / "cgroup").write_text("5:cpu:/other\n4:memory:/slurm\n0::/job/step\n")
+    found = [str(each.relative_to(tmp_path)) for each in _limit_files(tmp_path / "cgroup", tmp_path)]
+    older = ["memory/slurm/memory.limit_in_bytes", "memory/memory.limit_in_bytes"]
+    assert found == [*older, "job/step/memory.max", "job/memory.max", "memory.max"]

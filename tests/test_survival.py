@@ -191,3 +191,12 @@ def test_one_job_on_two_hosts(recipe, unbroken, tmp_path, hosts, launcher):
     logs = [each.ending() for each in commands]
     assert "2 sharded" in logs[0] and "Training" not in logs[1]
     assert_close(*([each["loss"] for each in metrics_of(run)[:20]] for run in (tmp_path / "run", unbroken(1))))
+
+
+@pytest.mark.slow
+def test_a_refusal_reaches_every_rank_of_a_launcher(recipe, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    job |= {"LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    commands = [Command(recipe, tmp_path / "run", "--memory", "1MB", RANK=rank, **job) for rank in "01"]
+    assert all("needs at least" in each.ending(2) for each in commands)

@@ -179,12 +179,14 @@ def test_ctrl_c_saves_and_the_resumed_run_has_the_same_bits(train, monkeypatch, 
     assert_same_run(train(**options), unbroken)
 
 
-def test_a_crash_and_a_damaged_checkpoint_cost_only_time(train, monkeypatch, tmp_path):
+@pytest.mark.parametrize("damage", [lambda content: content[:500], lambda content: content[:-64] + bytes(64)])
+def test_a_crash_and_a_damaged_checkpoint_cost_only_time(train, monkeypatch, tmp_path, damage):
     unbroken = train("unbroken")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         at_step(patch, 6, lambda _: 1 / 0)
         train(save_every=2)
-    os.truncate(locate(tmp_path / "run") / "optimizer.safetensors", 500)
+    path = locate(tmp_path / "run") / "optimizer.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
     assert_same_run(train(seed=None), unbroken)
 
 
@@ -259,6 +261,33 @@ def test_minutes_become_a_recorded_length(train):
     run = train(minutes=0.005)
     assert json.loads((run.out / "run.json").read_text())["rows"] == 4 * run.steps
     assert train(minutes=0.005) == run
+    assert train(minutes=0.0001) == run  # less time than it has had takes no step
+    assert train(minutes=0.02).steps > run.steps
+
+
+def test_a_resume_keeps_what_is_not_said_again(train, tmp_path):
+    shape = {**SMALL_SHAPE, "biases": ("qkv",)}
+    train(shape=shape, steps=4, save_every=1, report={"keep": 9, "valid_tokens": 64}, plan={"micro_batch": 3})
+    train(shape=shape, steps=5)
+    assert len(os.listdir(tmp_path / "run" / "checkpoints")) == 5
+    assert RunFolder(str(tmp_path / "run")).record().settings.plan.micro_batch == 3
+    with pytest.raises(TreadleError, match="valid_tokens was 64"):
+        train(shape=shape, report={"valid_tokens": 99})
+
+
+def test_a_file_system_without_links_still_trains_and_prunes(train, monkeypatch, tmp_path):
+    monkeypatch.setattr("pathlib.Path.symlink_to", lambda *_, **__: os.stat("/no/links/here"))
+    assert train(save_every=1).steps == 6 and len(os.listdir(tmp_path / "run" / "checkpoints")) == 2
+
+
+def test_a_leaner_optimizer_is_taken_and_recorded_where_the_usual_one_cannot_fit(train, monkeypatch, capsys):
+    options = {"shape": {**SMALL_SHAPE, "layers": 8, "vocabulary": 260}, "batch": 1, "context": 8}
+    monkeypatch.setattr("treadle.training.memory._room", lambda *_: (0, 750_000))
+    run = train(**options)
+    assert "this run uses adafactor" in capsys.readouterr().err
+    monkeypatch.setattr("treadle.training.memory._room", lambda *_: (0, 2**30))
+    train(**options, steps=7)
+    assert RunFolder(str(run.out)).record().settings.optimizer == "adafactor"
 
 
 @pytest.mark.parametrize("case", ["gpt2", "gptj", "gpt_neox", "mixtral", "t5"])

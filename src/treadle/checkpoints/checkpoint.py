@@ -75,7 +75,7 @@ class Checkpoint:
 
         `config` may have a longer context or more tokens. Embeddings from `known_tokens` on are made anew.
         """
-        shapes = {name: each.shape for name, each in Transformer(config or self.config).named_parameters()}
+        shapes = Transformer(config or self.config).shapes()
         for name, value in self._weights(merge_lora):
             yield name, resize(name, value, shapes[name], known_tokens)
         yield from ((name, self.files[name]) for name in self.files if ".lora_" in name and not merge_lora)

@@ -328,7 +328,7 @@ MIXTRAL = replace(
     translations=(
         rotary_translation(base=1e6),
         _windows(None),
-        Translation(lambda _: {}, lambda config: {"intermediate_size": config.experts.hidden or config.hidden}),
+        Translation(lambda _: {}, lambda config: {"intermediate_size": config.expert_hidden}),
     ),
     required={"router_jitter_noise": 0},
     weights=_llama_weights(
@@ -350,7 +350,7 @@ def _read_qwen_experts(theirs: Json) -> Json:
 def _write_qwen_experts(config: ModelConfig) -> Json:
     return {
         "num_experts": config.experts.count,
-        "moe_intermediate_size": config.experts.hidden or config.hidden,
+        "moe_intermediate_size": config.expert_hidden,
         "mlp_only_layers": [layer for layer in range(config.layers) if not config.has_experts_in(layer)],
     }
 

@@ -133,7 +133,7 @@ def _essence(config: ModelConfig) -> Json:
     layers = range(max(config.layers, config.encoder_layers))
     attention = tuple(config.attention_in(layer) for layer in layers)
     with_experts = tuple(config.has_experts_in(layer) for layer in layers)
-    experts = replace(config.experts, layers=with_experts, hidden=config.experts.hidden or config.hidden, balance=0)
+    experts = replace(config.experts, layers=with_experts, hidden=config.expert_hidden, balance=0)
     rotary = replace(config.rotary, fraction=config.rotary_width / config.head_width)
     if rotary.scaling == "none":
         rotary = Rotary(rotary.base, rotary.fraction, rotary.interleaved)

@@ -1,5 +1,6 @@
 """Tensors on disk, one at a time: safetensors or PyTorch files, sharded or not. Their code is never run."""
 
+import hashlib
 import json
 import math
 import pickle
@@ -77,18 +78,22 @@ class TensorFiles(Mapping[str, Tensor]):
         self._path, self._open, self._bytes_read = None, {}, 0
 
 
-def write_tensors(path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterator[Tensor]) -> None:
-    """A safetensors file of fp32 tensors, taken one at a time. The library's own writer needs them all at once."""
+def write_tensors(path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterator[Tensor]) -> str:
+    """Write fp32 tensors as safetensors, one at a time, which the library cannot. Returns the file's SHA-256."""
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 4 * math.prod(shape)
         header[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % 64)  # so that the tensors are aligned
+    checksum = hashlib.sha256(opening := len(text).to_bytes(8, "little") + text)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(opening)
         for shape in shapes.values():
-            file.write(next(tensors).view(tuple(shape)).cpu().contiguous().numpy().astype("<f4", copy=False).data)
+            content = next(tensors).view(tuple(shape)).cpu().contiguous().numpy().astype("<f4", copy=False).data
+            file.write(content)
+            checksum.update(content)
+    return checksum.hexdigest()
 
 
 def _shapes(path: Path) -> dict[str, tuple[int, ...]]:

@@ -36,6 +36,11 @@ class Example(NamedTuple):
     targets: np.ndarray
     denoiser: int
 
+    @property
+    def prompt(self) -> np.ndarray:
+        """What the model is given before its first target."""
+        return self.ids[: self.scored[0] + 1] if self.source is None else self.source
+
 
 @dataclass(frozen=True)
 class Controls:

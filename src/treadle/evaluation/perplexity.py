@@ -122,7 +122,7 @@ def _measure(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int
 def _predict(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int | None, path: Path) -> float:
     """Answer each prompt greedily. A match ignores the white space round it."""
     examples = list(_examples(corpus, objective, limit))
-    prompts = [each.ids[: each.scored[0] + 1] if each.source is None else each.source for each in examples]
+    prompts = [each.prompt for each in examples]
     # Of a conversation, only the first reply: the targets up to the first break in their places.
     wanted = [each.targets[each.scored == each.scored[0] + np.arange(len(each.scored))] for each in examples]
     longest, matches = 2 * max(map(len, wanted)), 0

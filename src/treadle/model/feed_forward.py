@@ -52,7 +52,7 @@ class Experts(nn.Module):
         super().__init__()
         self.config, self.settings = config, config.experts
         self.router = Linear(config.width, config.experts.count)
-        hidden = config.experts.hidden or config.hidden
+        hidden = config.expert_hidden
         self.experts = nn.ModuleList(FeedForward(config, hidden) for _ in range(config.experts.count))
 
     def forward(self, x: Tensor, tokens: Tokens, training: Training | None) -> tuple[Tensor, Routing | None]:

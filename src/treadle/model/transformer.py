@@ -124,6 +124,9 @@ class Transformer(nn.Module):
         for cross, rings in zip(crosses, cache.sources, strict=True):
             rings.store(*cross.keys_and_values(hidden), source)
 
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: each.shape for name, each in self.named_parameters()}
+
     def new_cache(self) -> Cache:
         return Cache(self.config, self.decoder.norm.weight.dtype, self.device)
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -31,11 +31,20 @@ def huge_pages(size: int) -> memoryview:
 
 
 def available_memory() -> int:
-    """Bytes that this process could still take, within its container's limit if it has one."""
+    """Bytes that this process could still take, within the limits of its container, Slurm job or service."""
     import psutil
 
     free = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+    for limit in _limit_files(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")):
         with contextlib.suppress(OSError, ValueError):  # no such file, or the word "max"
-            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def _limit_files(memberships: Path, root: Path) -> Iterator[Path]:
+    """Of this process's control group and all above it, in either version of the interface."""
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
+            yield from (root / controllers / each / name for each in (own, *own.parents))

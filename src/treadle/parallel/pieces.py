@@ -29,7 +29,7 @@ class Pieces:
     def __init__(self, model: Transformer, trained: Collection[str], split: Split, device: torch.device) -> None:
         """Split a model that has only its shapes, and make room for what is held here. `fill` gives the values."""
         self.model, self.split, self.device = model, split, device
-        self.shapes = {name: each.shape for name, each in model.named_parameters()}
+        self.shapes = model.shapes()
         self.place, self.pipeline = dict.fromkeys(_AXES, 0), None
         # PyTorch's parts for this are imported only when used: they take a second.
         if split.processes > 1 or split.shard:

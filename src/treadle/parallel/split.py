@@ -71,7 +71,7 @@ def choose_split(processes: int, tensor: int, pipeline: int, shard: bool, config
 
 def _obstacle(processes: int, tensor: int, pipeline: int, config: ModelConfig, batch: int) -> str | None:
     routed = {config.has_experts_in(layer) for layer in range(max(config.layers, config.encoder_layers))}
-    hidden = {config.experts.hidden or config.hidden if each else config.hidden for each in routed}
+    hidden = {config.expert_hidden if each else config.hidden for each in routed}
     data = processes // (tensor * pipeline)
     obstacles = {
         f"{tensor} tensor x {pipeline} pipeline does not divide them": processes % (tensor * pipeline),

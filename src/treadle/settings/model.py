@@ -113,6 +113,14 @@ class ModelConfig(Settings):
     def rotary_width(self) -> int:
         return int(self.head_width * self.rotary.fraction + 1e-6)
 
+    @property
+    def expert_hidden(self) -> int:
+        return self.experts.hidden or self.hidden
+
+    def active_hidden(self, layer: int) -> int:
+        """The hidden units that a token passes through."""
+        return self.experts.active * self.expert_hidden if self.has_experts_in(layer) else self.hidden
+
     def attention_in(self, layer: int) -> AttentionKind:
         return self.attention[layer % len(self.attention)]
 

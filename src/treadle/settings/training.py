@@ -46,7 +46,7 @@ class Report(Settings):
     sample_prompt: str | None = setting(None, "what samples continue; by default some held-out text")
     sample_tokens: int = setting(48, "length of a sample", ge=1)
     save_minutes: float = setting(10.0, "time between checkpoints", gt=0)
-    keep: int = setting(2, "newest checkpoints that are kept, besides the best", ge=1)
+    keep: int | None = setting(None, "newest checkpoints that are kept, besides the best; by default 2", ge=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ class TrainSettings(Reading):
 
 def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
-    if not found:
+    if not found or not float(found[1]):
         raise TreadleError(f"Bad value '{text}' for 'memory'. Write a size with its unit, such as 3GiB or 800MB.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper())))
 

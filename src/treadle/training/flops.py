@@ -22,14 +22,14 @@ def training_flops(config: ModelConfig, examples: Sequence[Example]) -> int:
 
 
 def _stack(config: ModelConfig, layers: int, lengths: np.ndarray, prefixes: np.ndarray) -> int:
-    inner, kv, experts = config.heads * config.head_width, config.kv_heads * config.head_width, config.experts
+    inner, kv = config.heads * config.head_width, config.kv_heads * config.head_width
     positions = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
     windows, pairs, total = [Pattern.of(config, layer).window for layer in range(layers)], {}, 0
     for window in set(windows):
         low, high = reach(positions, positions, prefixes.repeat(lengths), window)
         pairs[window] = int((high - low).sum())
     for layer, window in enumerate(windows):
-        hidden = experts.active * (experts.hidden or config.hidden) if config.has_experts_in(layer) else config.hidden
+        hidden = config.active_hidden(layer)
         total += len(positions) * config.width * (2 * inner + 2 * kv + (2 + config.gated) * hidden)
         total += 2 * inner * pairs[window]
     return total

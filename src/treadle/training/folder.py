@@ -14,9 +14,10 @@ import filelock
 
 from treadle.checkpoints.locate import RUN_FILE, saved_steps
 from treadle.checkpoints.tensor_files import TensorFiles
+from treadle.console import note
 from treadle.errors import TreadleError, read_json, reading
 from treadle.settings.fields import parse
-from treadle.settings.training import Plan, TrainSettings
+from treadle.settings.training import TrainSettings
 from treadle.storage import FORMAT, PARTIAL, atomically, check_format, new_folder, remove, write_json
 
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -30,7 +31,6 @@ class Record:
     settings: TrainSettings
     fingerprints: dict[str, str]  # of the tokens, so that the files may move
     untrained: dict[str, int]
-    plan: Plan
     rows: int | None  # how many it has in all; under --minutes, unknown at first
     skipped: list[int] = field(default_factory=list)  # steps to pass over when they are replayed
     place: str = "cpu"  # the kind of device and the split that the plan was made for
@@ -44,6 +44,7 @@ class Progress:
     row: int = 0  # the next one
     updates: int = 0
     valid_loss: float | None = None  # if it was measured at this step
+    checksums: dict[str, str] = field(default_factory=dict)  # of its files of tensors
 
 
 class RunFolder:
@@ -56,6 +57,9 @@ class RunFolder:
         if (self.path / RUN_FILE).exists():
             content = check_format(read_json(self.path / RUN_FILE), self.path)
             return parse(Record, {key: value for key, value in content.items() if key != "format"})
+        nearest = next(each for each in (self.path, *self.path.absolute().parents) if each.exists())
+        if not os.access(nearest, os.W_OK):
+            raise TreadleError(f"Cannot write to {self.path}. Choose another --out.")
         names = os.listdir(self.path) if self.path.is_dir() else ["a file"] * self.path.exists()
         if any(name != _LOCK and not name.startswith(PARTIAL) for name in names):
             raise TreadleError(f"{self.path} holds something that is not a treadle run. Choose another --out.")
@@ -83,7 +87,7 @@ class RunFolder:
             lock.release()
 
     @contextlib.contextmanager
-    def new_checkpoint(self, progress: Progress, keep: int) -> Iterator[Path]:
+    def new_checkpoint(self, progress: Progress, keep: int | None) -> Iterator[Path]:
         """A folder to fill. Older checkpoints are pruned only once it is all on the disk."""
         with self._metrics.open("ab") as file:  # no checkpoint may be ahead of the metrics
             os.fsync(file.fileno())
@@ -96,16 +100,19 @@ class RunFolder:
         with atomically(self.path / "samples" / f"step-{step:06}.txt") as path:
             path.write_text(text + "\n", encoding="utf-8")
 
-    def tidy(self, keep: int) -> None:
+    def tidy(self, keep: int | None) -> None:
         """Point `best` at the lowest validation loss, and delete all others but the newest few."""
         saved, losses = saved_steps(self.path), self._valid_losses()
         best = min(losses, key=losses.__getitem__, default=None)
         if best and (self.path / "best").resolve() != best.resolve():
-            if not (self.path / "best").is_symlink():
-                remove(self.path / "best")  # a copy of the run may have a real folder here
-            with atomically(self.path / "best") as link:
-                link.symlink_to(best.relative_to(self.path), target_is_directory=True)
-        for path in saved[:-keep]:
+            try:
+                with atomically(self.path / "best") as link:
+                    link.symlink_to(best.relative_to(self.path), target_is_directory=True)
+                    if not (self.path / "best").is_symlink():
+                        remove(self.path / "best")  # a copy of the run may have a real folder here
+            except TreadleError as error:  # some file systems have no links
+                note(f"{error} The best checkpoint is {best}.")
+        for path in saved[: -(keep or 2)]:
             if path != best:
                 remove(path.rename(path.with_name(PARTIAL + path.name)))
 

@@ -24,9 +24,7 @@ class Footprint:
     def __init__(self, setup: Setup, split: Split, on_cpu: bool) -> None:
         self._setup, self._split, self._on_cpu, config = setup, split, on_cpu, setup.config
         model, trained = setup.shapes_only()
-        self._shapes = {
-            name: each.shape for name, each in model.named_parameters() if not split.holding(name, config.layers)
-        }
+        self._shapes = {name: shape for name, shape in model.shapes().items() if not split.holding(name, config.layers)}
         # As they are while in use: cut by tensor parallelism, but not by sharding.
         self._sizes = {
             name: shape.numel() // (1 if cut_along(name) is None else split.tensor)
@@ -110,7 +108,7 @@ class Footprint:
         kept, working = 3.0 * tokens * width, 0.0
         for layer in range(layers):
             routed = config.has_experts_in(layer)
-            hidden = experts.active * (experts.hidden or config.hidden) if routed else config.hidden
+            hidden = config.active_hidden(layer)
             feed_forward = normed + per_hidden * hidden + (3 * experts.active * width + 2 * experts.count) * routed
             whole = tokens * (queries + keys + feed_forward) + (tokens * queries + sources * keys if sources else 0)
             kept += tokens * width if is_recomputed(layer, plan.recompute or 0) else whole

@@ -40,6 +40,8 @@ def find_hardware(settings: TrainSettings, seat: Seat | None) -> Hardware:
             raise TreadleError(
                 f"--procs is {settings.procs}, but the launcher started {seat.local_size}. Leave it out."
             )
+        if device.index is not None and seat.local_size > 1:
+            raise TreadleError(f"{seat.local_size} processes cannot share '{device}'. Use --device {device.type}.")
         return Hardware(device, seat.size, seat.local_size)
     if device.type == "cpu":
         return Hardware(device, settings.procs or least, settings.procs or least)

@@ -19,7 +19,6 @@ from treadle.data.batches import token_count
 from treadle.errors import TreadleError
 from treadle.evaluation.scores import score
 from treadle.ops.devices import peak_flops
-from treadle.parallel.split import Split
 from treadle.parallel.team import Team
 from treadle.training import reports
 from treadle.training.folder import Progress, Record, RunFolder
@@ -46,17 +45,16 @@ class Loop:
         record: Record,
         folder: RunFolder,
         team: Team,
-        split: Split,
         device: torch.device,
         pulse: Pulse,
     ) -> None:
         self._setup, self._record, self._folder, self._pulse = setup, record, folder, pulse
-        self._team, self._split, self._device = team, split, device
+        self._team, self._split, self._device = team, setup.split, device
         self._settings, self._batch = setup.settings, setup.settings.batch or 1
         self._saver, self._peak_flops = Saver(folder, setup, team.is_first), peak_flops(device)
         context = setup.objective.limits.context
         self._valid_rows = sum(map(token_count, setup.valid)) / context
-        self._step_flops = 6 * setup.parameters * self._batch * context / split.processes * (device.type != "cpu")
+        self._step_flops = 6 * setup.parameters * self._batch * context / setup.split.processes * (device.type != "cpu")
         self._step_seconds: list[float] = []
         self._skipped_in_a_row = self._stop = 0
 
@@ -143,7 +141,9 @@ class Loop:
         if "skipped" in metrics:
             note(f"Step {self._at.step} was not finite and was skipped; that makes {self._at.step - self._at.updates}.")
         if self._skipped_in_a_row >= _MOST_SKIPPED:
-            raise TreadleError(f"{_MOST_SKIPPED} steps in a row were not finite. Start again with a lower --lr.")
+            raise TreadleError(
+                f"{_MOST_SKIPPED} steps in a row were not finite. Start again with a lower --lr and another --out."
+            )
 
     def _time_the_run(self, seconds: float) -> None:
         """Turn --minutes into a number of rows, once and for all."""

@@ -38,9 +38,9 @@ def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def plan_memory(setup: Setup, hardware: Hardware, split: Split, steps: int | None, earlier: Plan | None) -> MemoryPlan:
+def plan_memory(setup: Setup, hardware: Hardware, steps: int | None, earlier: Plan | None) -> MemoryPlan:
     """`earlier` is the plan of the run being resumed, which is kept if it fits so that the bits stay the same."""
-    settings, on_cpu = setup.settings, hardware.device.type == "cpu"
+    settings, split, on_cpu = setup.settings, setup.split, hardware.device.type == "cpu"
     base, budget = _room(setup, hardware, split)
     footprint = Footprint(setup, split, on_cpu)
     usual: OptimizerName = "muon" if is_fresh(settings) else "adamw"
@@ -92,9 +92,7 @@ def _shapes_and_compiling(setup: Setup, hardware: Hardware, split: Split, steps:
     flops = setup.parameters * 6.0 * (settings.batch or 1) * (settings.context or 1) / split.processes
     repaid = steps * max(1, flops / 3e13) >= _WORTH_COMPILING if steps else (settings.minutes or 0) >= 1
     seen = settings.precision == "bf16" and split.tensor == split.pipeline == 1
-    groups = not config.experts.count or not (
-        config.width % 8 or (config.experts.hidden or config.hidden) % 8 or (settings.lora or 0) % 8
-    )
+    groups = not config.experts.count or not (config.width % 8 or config.expert_hidden % 8 or (settings.lora or 0) % 8)
     return {
         "compile": hardware.compiles and repaid and seen and groups,
         "padded": hardware.device.type not in ("cpu", "cuda", "mps"),

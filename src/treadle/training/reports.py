@@ -10,11 +10,10 @@ from rich.text import Text
 from treadle.checkpoints.export import obstacles
 from treadle.console import printable
 from treadle.data.corpus import LENGTH
-from treadle.data.objectives import PAIR, Example
+from treadle.data.objectives import PAIR
 from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel
 from treadle.model import Transformer
-from treadle.parallel.split import Split
 from treadle.storage import atomically
 from treadle.training.folder import RunFolder
 from treadle.training.memory import MemoryPlan, gibibytes
@@ -24,10 +23,10 @@ _COLOURS = ("red", "green", "blue", "magenta", "cyan", "yellow")
 _SHOWN_TOKENS = 120
 
 
-def describe(setup: Setup, memory: MemoryPlan, device: str, split: Split, steps: int | None) -> list[str]:
+def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -> list[str]:
     settings, corpus, plan = setup.settings, setup.corpus, memory.plan
     lora = f", LoRA of rank {settings.lora}" if settings.lora else ""
-    limits, each = setup.objective.limits, " in each process" * (split.processes > 1)
+    limits, each = setup.objective.limits, " in each process" * (setup.split.processes > 1)
     row = f"{limits.context}" + (f" + {limits.target_context}" if limits.target_context else "")
     length = f"{steps:,} steps" if steps else f"{settings.minutes:g} min"
     task = "pairs" if corpus.is_pair.all() else settings.objective
@@ -71,12 +70,8 @@ def print_dry_run(setup: Setup, memory: MemoryPlan, lines: list[str]) -> None:
     examples = {example.denoiser: example for row in setup.rows.rows(0, 16)[::-1] for example in row}
     for denoiser, example in sorted(examples.items()):
         out.print(f"\n{'pair' if denoiser == PAIR else setup.objective.names[denoiser]}", style="bold")
-        out.print(Text.assemble("  input:  ", _coloured(setup, _input_of(example), targets=False)))
+        out.print(Text.assemble("  input:  ", _coloured(setup, example.prompt, targets=False)))
         out.print(Text.assemble("  target: ", _coloured(setup, example.targets, targets=True)))
-
-
-def _input_of(example: Example) -> np.ndarray:
-    return example.ids[: example.scored[0] + 1] if example.source is None else example.source
 
 
 def _coloured(setup: Setup, ids: np.ndarray, targets: bool) -> Text:
@@ -109,11 +104,11 @@ def draw_sample(setup: Setup, model: Transformer, cache: bool) -> str:
     }
     text = report.sample_prompt
     if text is None and example.denoiser != PAIR:
-        ids = example.ids if not setup.objective.denoisers else _input_of(example)
+        ids = example.ids if not setup.objective.denoisers else example.prompt
         text = tokenizer.decode(ids[: min(16, lm.context // 2)])
     try:
         if text is None:
-            prompt = _input_of(example).tolist()
+            prompt = example.prompt.tolist()
             return f"{lm.decode(prompt)}\n→ {lm.generate(prompt, **options).text}"
         if "<gap>" in text or (setup.settings.objective == "span" and not setup.corpus.is_pair.all()):
             return lm.infill(text if "<gap>" in text else f"{text} <gap>", **options).text

@@ -1,12 +1,14 @@
 """Whether a command continues the run in its folder, and from which checkpoint."""
 
 import dataclasses
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from treadle.checkpoints import Checkpoint, open_checkpoint
 from treadle.checkpoints.locate import saved_steps
 from treadle.console import note
+from treadle.data.paths import digest
 from treadle.errors import TreadleError
 from treadle.settings.fields import differences
 from treadle.settings.training import BUDGETS, TrainSettings
@@ -43,13 +45,15 @@ def continued(settings: TrainSettings, record: Record) -> TrainSettings:
     inherited = {name: getattr(old, name) for name in _WORKED_OUT if getattr(settings, name) is None}
     if all(getattr(settings, name) is None for name in BUDGETS):
         inherited |= {name: getattr(old, name) for name in BUDGETS}
-    unset = [name for name, value in vars(settings.schedule).items() if value is None]
-    inherited["schedule"] = replace(settings.schedule, **{name: getattr(old.schedule, name) for name in unset})
+    for section in ("schedule", "report"):
+        given, before = getattr(settings, section), getattr(old, section)
+        unset = [name for name, value in vars(given).items() if value is None]
+        inherited[section] = replace(given, **{name: getattr(before, name) for name in unset})
     settings = replace(settings, **inherited)
-    changed = differences(dataclasses.asdict(old), dataclasses.asdict(settings))
-    if listed := [
-        f"{name} was {a!r}, now {b!r}" for name, (a, b) in changed.items() if name.split(".")[0] not in _FREE
-    ]:
+    # Through JSON, as the record came, where a tuple is a list.
+    changed = differences(*(json.loads(json.dumps(dataclasses.asdict(each))) for each in (old, settings)))
+    fixed = [name for name in changed if name.split(".")[0] not in _FREE or name == "report.valid_tokens"]
+    if listed := ["{} was {!r}, now {!r}".format(name, *changed[name]) for name in fixed]:
         raise TreadleError(
             f"{settings.out} holds a run with other settings: {'; '.join(listed)}. "
             "Restore them, or choose another --out."
@@ -67,14 +71,16 @@ def require_same_data(fingerprints: dict[str, str], settings: TrainSettings, rec
 
 
 def newest_whole(run: Path, tidy: bool) -> Checkpoint | None:
-    """The newest checkpoint that opens. With `tidy`, damaged newer ones are set aside."""
+    """The newest checkpoint that opens. With `tidy`, its content is checked too, and damaged ones are set aside."""
     damaged: dict[Path, TreadleError] = {}
     for path in reversed(saved_steps(run)):
         try:
             checkpoint = open_checkpoint(path)
             checkpoint.needs_tokenizer()
-            read_progress(path)
             optimizer_state(path)
+            for file, checksum in read_progress(path).checksums.items():
+                if tidy and digest(path / file) != checksum:
+                    raise TreadleError(f"{path / file} has changed since it was written.")
         except TreadleError as error:
             damaged[path] = error
             continue

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from treadle.checkpoints.locate import RUN_FILE, saved_steps
 from treadle.console import note
 from treadle.errors import TreadleError
 from treadle.parallel.launchers import Seat, given_seat
-from treadle.parallel.split import Split, choose_split
+from treadle.parallel.split import Split
 from treadle.parallel.team import Team
 from treadle.settings.training import BUDGETS
 from treadle.training import reports, resuming, schedule
@@ -30,7 +31,6 @@ class _Orders(NamedTuple):
     """What the first process tells the others."""
 
     record: Record
-    split: Split
     peak: int  # bytes
 
 
@@ -42,32 +42,47 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Outco
     """
     job = Job.of(recipe, **options)
     settings, seat = job.settings, given_seat()
-    if not settings.dry_run and (seat or settings.step_timeout or find_hardware(settings, None).processes > 1):
+    if not settings.dry_run and (seat or settings.step_timeout or _hardware(job, None).processes > 1):
         return supervise(job)
     return run(job, Pulse(None))
 
 
 def run(job: Job, pulse: Pulse, seat: Seat | None = None, start: Callable[[int], Seat] | None = None) -> Outcome | None:
     """One process's part. If no launcher gave it a `seat`, it is the first, and may `start` a job of some size."""
-    hardware, folder = find_hardware(job.settings, seat), RunFolder(job.settings.out)
+    hardware, folder = _hardware(job, seat), RunFolder(job.settings.out)
     device = hardware.device if hardware.imagined else Team(seat or Seat()).own(hardware.device)
     with contextlib.ExitStack() as stack:
-        setup = orders = None
-        if not (seat and seat.rank):
-            setup, orders = _settle(job, hardware, folder, stack)
+        setup, orders, refusal = None, None, None
+        try:
+            if not (seat and seat.rank):
+                setup, orders = _settle(job, hardware, folder, stack)
+        except TreadleError as error:
+            if not seat or job.settings.dry_run:
+                raise
+            refusal = error  # which the others are waiting to hear
         if job.settings.dry_run:
             return None
         if seat is None and start and orders and hardware.processes > 1:
             seat = start(hardware.processes)
         team = Team(seat or Seat())
         stack.enter_context(team.joined(device, wanted=team.seat.size > 1 or job.settings.shard))
-        if orders := team.from_first(orders):
+        orders, refusal = team.from_first((orders, refusal))
+        if refusal:
+            team.meet()
+            raise refusal
+        if orders:
             with team.one_on_each_host_first():
-                setup = setup or _follow(job, orders.record, folder)
+                setup = setup or _follow(job, orders.record, folder, team.seat.size)
             if device.type == "cpu":
                 stack.enter_context(ops.arena(orders.peak))
-            Loop(setup, orders.record, folder, team, orders.split, device, pulse).run()
+            Loop(setup, orders.record, folder, team, device, pulse).run()
         return _outcome(folder) if team.is_first else None
+
+
+def _hardware(job: Job, seat: Seat | None) -> Hardware:
+    """A resumed run keeps its batch, which may not feed every device that is here now."""
+    record = RunFolder(job.settings.out).record() if job.settings.out and not seat else None
+    return find_hardware(replace(job.settings, batch=record.settings.batch) if record else job.settings, seat)
 
 
 def _settle(
@@ -82,21 +97,23 @@ def _settle(
     if record:
         settings = resuming.continued(settings, record)
     saved = resuming.newest_whole(folder.path, tidy=not settings.dry_run) if record else None
-    ways = (settings.tensor_parallel, settings.pipeline_parallel)
-    setup = set_up(settings, job.data, job.valid, saved, max(1, hardware.processes // settings.tensor_parallel))
+    setup = set_up(settings, job.data, job.valid, saved, hardware.processes)
     if record:
         resuming.require_same_data(setup.fingerprints, settings, record)
         setup = replace(setup, untrained=record.untrained)
-    split = choose_split(hardware.processes, *ways, settings.shard, setup.config, settings.batch or hardware.processes)
     same_budget = record and all(getattr(settings, name) == getattr(record.settings, name) for name in BUDGETS)
     rows = record.rows if record and same_budget else row_budget(setup)
+    if saved and settings.minutes and not same_budget:  # timing it anew would take steps under no schedule
+        seconds = statistics.median(each["tokens"] / each["tokens_per_second"] for each in folder.metrics())
+        rows = max(1, int(60 * settings.minutes / seconds / 1.05)) * (setup.settings.batch or 1)
     steps = rows and math.ceil(rows / (setup.settings.batch or 1))
     precision = settings.precision or ("bf16" if hardware.has_bf16 else "fp32")
     setup = replace(setup, settings=replace(setup.settings, precision=precision))
-    place = _place(hardware, split)
-    memory = plan_memory(setup, hardware, split, steps, record.plan if record and record.place == place else None)
+    place = _place(hardware, setup.split)
+    earlier = record.settings.plan if record and record.place == place else None
+    memory = plan_memory(setup, hardware, steps, earlier)
     setup = _with_optimizer(setup, memory, steps)
-    lines = reports.describe(setup, memory, place, split, steps)
+    lines = reports.describe(setup, memory, place, steps)
     if settings.dry_run:
         reports.print_dry_run(setup, memory, lines)
         return setup, None
@@ -112,16 +129,16 @@ def _settle(
     if record and not same_budget:
         note("The run's length has changed, so it goes on under the new length's schedule.")
     skipped = record.skipped if record else []
-    record = Record(setup.settings, setup.fingerprints, setup.untrained, memory.plan, rows, skipped, place)
+    record = Record(setup.settings, setup.fingerprints, setup.untrained, rows, skipped, place)
     folder.write_record(record)
-    return setup, _Orders(record, split, memory.peak)
+    return setup, _Orders(record, memory.peak)
 
 
-def _follow(job: Job, record: Record, folder: RunFolder) -> Setup:
+def _follow(job: Job, record: Record, folder: RunFolder, processes: int) -> Setup:
     """Arrive at the first process's setup."""
     if not (folder.path / RUN_FILE).exists():
         raise TreadleError(f"This host cannot see the run in {folder.path}. Put --out where all hosts share it.")
-    setup = set_up(record.settings, job.data, job.valid, resuming.newest_whole(folder.path, tidy=False))
+    setup = set_up(record.settings, job.data, job.valid, resuming.newest_whole(folder.path, tidy=False), processes)
     resuming.require_same_data(setup.fingerprints, record.settings, record)
     return replace(setup, untrained=record.untrained)
 

@@ -63,7 +63,7 @@ class Saver:
     def _write(self, weights: dict[str, Any], state: dict[str, Any], values: Iterable[Tensor], at: Progress) -> None:
         setup, tensors = self._setup, iter(values)
         with self._folder.new_checkpoint(at, setup.settings.report.keep) as folder:
-            write_tensors(folder / "model.safetensors", weights, tensors)
-            write_tensors(folder / OPTIMIZER_FILE, state, tensors)
+            for name, shapes in (("model.safetensors", weights), (OPTIMIZER_FILE, state)):
+                at.checksums[name] = write_tensors(folder / name, shapes, tensors)
             describe_model(folder, setup.config, setup.tokenizer, setup.origin.family)
         reports.write_plot(self._folder, at.step)

@@ -21,6 +21,7 @@ from treadle.data.sources import Source, tokenizer_for
 from treadle.errors import TreadleError
 from treadle.model import Transformer
 from treadle.model.weights import add_lora
+from treadle.parallel.split import Split, choose_split
 from treadle.settings.fields import merge, parse
 from treadle.settings.model import Arch, Dropout, ModelConfig
 from treadle.settings.objectives import MIXTURES, ObjectiveName
@@ -57,6 +58,7 @@ class Setup:
     valid: list[Example]
     fingerprints: dict[str, str]
     untrained: dict[str, int]  # tables that this run made or grew, each with its first new row
+    split: Split
 
     @functools.cached_property
     def parameters(self) -> int:
@@ -76,7 +78,7 @@ def is_fresh(settings: TrainSettings) -> bool:
 
 
 def set_up(
-    settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None, least_batch: int = 1
+    settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None, processes: int = 1
 ) -> Setup:
     """`saved` is the run's own newest checkpoint, which stands in for the model that it began from."""
     held_out = [Source.open(each, settings.reading) for each in valid]
@@ -84,7 +86,8 @@ def set_up(
     origin = Origin(saved.config, saved.needs_tokenizer(), saved.family, saved) if saved else _origin(settings, sources)
     arch = settings.arch or origin.config.arch
     settings = replace(settings, arch=arch, objective=_objective_name(settings, arch, origin))
-    own = origin.config.context
+    ways = (settings.tensor_parallel, settings.pipeline_parallel, settings.shard)
+    split, own = choose_split(processes, *ways, origin.config, settings.batch or processes), origin.config.context
     context = settings.context or (own if settings.model in PRESETS else min(own, _DEFAULT_CONTEXT))
 
     corpora = [source.corpus(origin.tokenizer) for source in sources]
@@ -106,12 +109,14 @@ def set_up(
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
     rows = RowStream(corpora, settings.weights, objective, seed)
     usual_batch = schedule.default_batch(context, _parameters(config), is_fresh(settings), corpus.tokens)
-    batch = settings.batch or math.ceil(usual_batch / least_batch) * least_batch
+    batch = settings.batch or math.ceil(usual_batch / split.data) * split.data
     settings = replace(settings, context=context, seed=seed, batch=batch)
     rows.rows(0, 1)  # which finds out now if nothing fits in a row
     valid_examples = _valid_examples(held, objective, settings.report.valid_tokens or 2**14)
     untrained = _untrained(origin, config, tokenizer)
-    return Setup(settings, origin, config, tokenizer, objective, corpus, rows, valid_examples, fingerprints, untrained)
+    return Setup(
+        settings, origin, config, tokenizer, objective, corpus, rows, valid_examples, fingerprints, untrained, split
+    )
 
 
 def row_budget(setup: Setup) -> int | None:
@@ -141,7 +146,7 @@ def _origin(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
         tokenizer = named_tokenizer(settings.tokenizer or settings.model)
         vocabulary = len(tokenizer) if settings.tokenizer else config.vocabulary
         return Origin(replace(config, vocabulary=vocabulary), tokenizer, family, None)
-    if _shapes(config) != _shapes(own):
+    if Transformer(config).shapes() != Transformer(own).shapes():
         raise TreadleError(f"These changes to 'shape' do not fit the weights of {settings.model}. Add --fresh.")
     checkpoint.require_embeddings_for(checkpoint.needs_tokenizer(), config)
     return Origin(config, checkpoint.needs_tokenizer(), family, checkpoint)
@@ -177,17 +182,13 @@ def _preset(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
 
 
 def _untrained(origin: Origin, config: ModelConfig, tokenizer: Tokenizer) -> dict[str, int]:
-    names, known = _shapes(config), len(origin.tokenizer)
+    names, known = Transformer(config).shapes(), len(origin.tokenizer)
     stretched = {name: 0 for name in names if ".positions.table." in name and config.context > origin.config.context}
     return stretched | {name: known for name in BY_TOKEN if name in names and len(tokenizer) > known}
 
 
 def _parameters(config: ModelConfig) -> int:
-    return sum(shape.numel() for shape in _shapes(config).values())
-
-
-def _shapes(config: ModelConfig) -> dict[str, Any]:
-    return {name: each.shape for name, each in Transformer(config).named_parameters()}
+    return sum(shape.numel() for shape in Transformer(config).shapes().values())
 
 
 def _objective_name(settings: TrainSettings, arch: Arch, origin: Origin) -> ObjectiveName:
