@@ -172,7 +172,7 @@ def compile_theirs(model, device):
 def decode(engine, folder, device):
     prompt, count = list(range(100, 132)), 8 if device == "cpu" else NEW_TOKENS
     if engine == "treadle":
-        lm = treadle.load(folder, device=device, compile=device == "cuda")
+        lm = treadle.load(folder, device=device)
 
         def generate(**options):
             return lm.generate(prompt, max_tokens=count, min_tokens=count, seed=0, **options).tokens

@@ -156,8 +156,9 @@ def test_the_step_of_fixed_shape_equals_the_reference(case):
     config = case_of(case)
     examples, reference = examples_for(config, [270, 21]), Reference(random_model(config))
     model = random_model(config).to(DEVICE)
-    compiler = None if case == "experts" else "inductor" if DEVICE.type == "cuda" else "aot_eager"
-    stepper = Stepper(model, model.new_cache(), compiler)
+    stepper = Stepper(model, model.new_cache())
+    if DEVICE.type == "cpu" and case != "experts":
+        stepper.step = torch.compile(stepper.step, fullgraph=True, dynamic=False, backend="aot_eager")
     with ops.portable() if DEVICE.type == "cpu" else contextlib.nullcontext():
         if config.encoder_layers:
             stepper.remember([Row(slot, each.source) for slot, each in enumerate(examples)])

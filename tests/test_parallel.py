@@ -142,7 +142,7 @@ def test_a_dry_run_plans_for_devices_that_are_elsewhere(prose_file, capsys):
         return out, {line[:26].strip(): float(line.split()[-2]) for line in out.splitlines() if line.endswith("GiB")}
 
     (_, copied), (shown, sharded) = plan(procs=8, memory="80GiB"), plan(procs=64, memory="16GiB", shard=True)
-    assert "on cuda (64 sharded)" in shown
+    assert "on cuda (64 sharded)" in shown and "compiled" in shown
     assert sharded["weights"] == pytest.approx(copied["weights"] / 64, abs=0.01)
     assert sharded["peak"] <= 16 < copied["peak"] <= 80
 

@@ -42,32 +42,25 @@ class Infill:
 
 
 def load(model: str | os.PathLike[str], **options: Any) -> "LanguageModel":
-    """Load a Hugging Face id or folder, or a run's folder. Options: device, precision, context, speculate, compile."""
+    """Load a Hugging Face id or folder, or a run's folder. Options: device, precision, context, speculate."""
     settings = parse(Loading, {**options, "device": options.get("device") and str(options["device"])})
     device, checkpoint = pick_device(settings.device), open_checkpoint(model)
     if settings.speculate and (device.type != "cpu" or settings.precision == "int8"):
         raise TreadleError("'speculate' needs the CPU, and weights of more than 8 bits to draft for.")
-    if settings.compile and (device.type != "cuda" or checkpoint.config.experts.count):
-        raise TreadleError("'compile' needs an NVIDIA GPU, and a model without experts.")
     loaded = checkpoint.load(device, settings.precision, with_context(checkpoint.config, settings.context))
-    return LanguageModel(loaded, checkpoint.tokenizer, settings.context, settings.speculate, settings.compile)
+    return LanguageModel(loaded, checkpoint.tokenizer, settings.context, settings.speculate)
 
 
 class LanguageModel:
     """Threads may share one: their requests are batched together."""
 
     def __init__(
-        self,
-        model: Transformer,
-        tokenizer: Tokenizer | None,
-        context: int | None = None,
-        speculate: bool | None = None,
-        compile: bool = False,
+        self, model: Transformer, tokenizer: Tokenizer | None, context: int | None = None, speculate: bool | None = None
     ) -> None:
         self.model, self.config = model, model.config
         self.context = context or model.config.context
         self._tokenizer = tokenizer
-        self.engine = Engine(model, speculate, compile)
+        self.engine = Engine(model, speculate)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -1,4 +1,4 @@
-"""Compiling. Training goes a block at a time: blocks that are alike share their code, so it starts soon."""
+"""Compiling a model for training, a block at a time. Blocks that are alike share their code, so it starts soon."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,26 +10,22 @@ from treadle.model.tokens import Training
 from treadle.model.transformer import Block, Transformer
 
 
-def compiled(function: Callable[..., Any], backend: str, **options: bool) -> Callable[..., Any]:
-    torch._dynamo.config.recompile_limit = 256  # every model in a process adds its variants to the same function
-    return torch.compile(function, backend=backend, **options)  # type: ignore[call-overload]
-
-
-def compile_blocks(model: Transformer, backend: str = "inductor") -> None:
+def compile_blocks(model: Transformer, backend: Any = "inductor") -> None:
     """Only training passes run compiled, and their batches must be padded. Scoring and sampling stay as they are."""
-    fast = compiled(Block.forward, backend, dynamic=False)
+    torch._dynamo.config.recompile_limit = 256  # each run in a process adds its kinds of block
+    compiled = torch.compile(Block.forward, backend=backend, dynamic=False)
     for block in model.modules():
         if isinstance(block, Block):
-            block.forward = _choosing(block, fast)  # type: ignore[method-assign]
+            block.forward = _choosing(block, compiled)  # type: ignore[method-assign]
 
 
-def _choosing(block: Block, fast: Callable[..., Any]) -> Callable[..., Any]:
+def _choosing(block: Block, compiled: Callable[..., Any]) -> Callable[..., Any]:
     def forward(x: Tensor, *arguments: Any) -> Any:
         training: Training | None = arguments[-1]
         if training is None:
             return Block.forward(block, x, *arguments)
         key = training.key  # as a number, it would be compiled in
         key = key if isinstance(key, Tensor) else x.new_full((), key, dtype=torch.long)
-        return fast(block, x, *arguments[:-1], Training(key, places=training.places))
+        return compiled(block, x, *arguments[:-1], Training(key, places=training.places))
 
     return forward

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.ops.arena import dense, temporary
 from treadle.ops.cpu import cached, flash
 from treadle.ops.cpu.tape import call, refuse_recording, workers
-from treadle.ops.dispatch import needs_grad, tuned
+from treadle.ops.dispatch import decoding_on_gpu, gpu_kernels, needs_grad, tuned
 from treadle.ops.noise import Noise, random_word
 from treadle.ops.recompute import recompute
 from treadle.ops.scoring import Scoring, weigh
@@ -45,6 +45,8 @@ def attend_cached(
         queries = (q, q.shape[1], float(scoring.scale), bias, 0 if bias is None else bias.shape[1], lengths)
         call(cached.attend_cached, len(q), out, queries, (keys, values, *keys.shape[1:], *where), scoring.pattern)
         return out
+    if decoding_on_gpu(q) and scoring.pattern.kind < FIXED:
+        return gpu_kernels().attend_cached(q.contiguous(), keys, values, where, scoring, lengths)
     slots, query, capacity = where[0], where[1][:, None], keys.shape[2]
     key = torch.arange(capacity, device=q.device)
     if lengths is None:
@@ -61,6 +63,8 @@ def store_cached(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, where: tupl
     """Write k and v into their rings. No two of them may fall on the same place."""
     if tuned(k):
         call(cached.store, len(k), (keys, values, *keys.shape[1:], *where), k.contiguous(), v.contiguous())
+    elif decoding_on_gpu(k):
+        gpu_kernels().store_cached(k.contiguous(), v.contiguous(), keys, values, where)
     else:
         slots, places = where[0], where[1] % keys.shape[2]
         keys[slots, :, places], values[slots, :, places] = k, v

@@ -1,6 +1,10 @@
 """Choosing where to run, and what is known about a device."""
 
+import functools
+import importlib.util
+import os
 import re
+import shutil
 
 import numpy as np
 import torch
@@ -21,6 +25,14 @@ def pick_device(name: str | None) -> torch.device:
         present = f"cpu and {accelerator.type}" if accelerator else "cpu"
         raise TreadleError(f"There is no device '{name}'. This machine has {present}.")
     return torch.device(name if kind != "cpu" else "cpu")
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    """Triton needs an NVIDIA GPU from Ampere on, and a C compiler to build its launchers."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    return bool(importlib.util.find_spec("triton") and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))))
 
 
 def peak_flops(device: torch.device) -> float | None:

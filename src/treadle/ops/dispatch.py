@@ -1,12 +1,15 @@
-"""The choice between a tuned CPU kernel and its PyTorch twin."""
+"""The choice between a tuned kernel and its PyTorch twin."""
 
 import contextlib
 import contextvars
+import importlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from treadle.ops.cpu import tape
+from treadle.ops.devices import runs_triton
 
 _portable = contextvars.ContextVar("portable", default=False)
 
@@ -29,6 +32,23 @@ def tuned(x: torch.Tensor) -> bool:
         return True
     tape.refuse_recording()
     return False
+
+
+def tuned_on_gpu(x: torch.Tensor) -> bool:
+    """Whether the GPU's kernels can take `x`. Under a compiler, PyTorch's operators are fused instead."""
+    if not x.is_cuda or torch.compiler.is_compiling() or _portable.get():
+        return False
+    return x.dtype != torch.float64 and runs_triton(x.device)
+
+
+def decoding_on_gpu(x: torch.Tensor) -> bool:
+    """The same for the kernels of a decoding step, which take few rows and have no gradient."""
+    return tuned_on_gpu(x) and 0 < len(x) <= 64 and not torch.is_grad_enabled()
+
+
+def gpu_kernels() -> Any:
+    """Imported when first wanted, since only a machine with a GPU has Triton."""
+    return importlib.import_module("treadle.ops.gpu")
 
 
 def require_indices(indices: torch.Tensor, count: int) -> None:

@@ -11,7 +11,7 @@ from treadle.ops.arena import temporary
 from treadle.ops.cpu import product, streaming
 from treadle.ops.cpu.tape import call
 from treadle.ops.cpu.tiles import STORAGE
-from treadle.ops.dispatch import needs_grad, require_indices, tuned
+from treadle.ops.dispatch import decoding_on_gpu, gpu_kernels, needs_grad, require_indices, tuned
 from treadle.ops.memory import allocate
 
 FEW_ROWS = 96  # up to here, packing the weights for a blocked product costs more than it saves
@@ -50,6 +50,8 @@ def linear(x: Tensor, weight: Tensor | Int8, bias: Tensor | None = None) -> Tens
     """x [rows, inputs] @ weight.T + bias, in the precision of x."""
     if not tuned(x):
         matrix = weight.rows(slice(None)) if isinstance(weight, Int8) else weight
+        if decoding_on_gpu(x) and len(x) == 1 and x.shape[1] <= gpu_kernels().LONGEST_ROW:
+            return gpu_kernels().linear(x.contiguous(), matrix, bias)
         return F.linear(x, matrix.to(x.dtype), None if bias is None else bias.to(x.dtype))
     if isinstance(weight, Tensor) and (len(x) > FEW_ROWS or needs_grad(x, weight, bias)):
         return _Linear.apply(x, weight, bias)

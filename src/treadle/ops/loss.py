@@ -9,7 +9,7 @@ from torch import Tensor
 from treadle.ops.arena import temporary
 from treadle.ops.cpu import rowwise
 from treadle.ops.cpu.tape import call
-from treadle.ops.dispatch import require_indices, tuned
+from treadle.ops.dispatch import gpu_kernels, require_indices, tuned, tuned_on_gpu
 from treadle.ops.linear import Int8, linear, multiply
 
 NO_TARGET = -1  # where shapes are fixed: a place that has no loss
@@ -45,6 +45,8 @@ def _cross_entropy_(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[T
         losses = logits.new_empty(len(logits))
         call(rowwise.cross_entropy, len(logits), losses, logits, targets, vocabulary)
         return losses, logits
+    if tuned_on_gpu(logits):
+        return gpu_kernels().cross_entropy_(logits, targets, vocabulary), logits
     logs = logits[:, :vocabulary].log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
     counts, places = targets != NO_TARGET, targets.clamp(min=0)[:, None]
     losses = -logs.gather(1, places)[:, 0] * counts

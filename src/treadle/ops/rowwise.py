@@ -11,7 +11,7 @@ from treadle.ops.arena import dense, temporary
 from treadle.ops.cpu import rowwise as kernels
 from treadle.ops.cpu.scalar import ACTIVATIONS
 from treadle.ops.cpu.tape import call, workers
-from treadle.ops.dispatch import tuned
+from treadle.ops.dispatch import decoding_on_gpu, gpu_kernels, tuned
 from treadle.ops.noise import Noise, branch, random_word
 from treadle.settings.model import Activation
 
@@ -28,6 +28,8 @@ def add(x: Tensor | None, y: Tensor, factor: float = 1.0) -> Tensor:
     """x + factor * y, or without an x just the second term."""
     if tuned(y):
         return _Add.apply(_dense(x), y.contiguous(), float(factor))
+    if x is not None and decoding_on_gpu(y):
+        return gpu_kernels().add(x.contiguous(), y.contiguous(), factor)
     return y * factor if x is None else torch.add(x, y, alpha=factor)
 
 
@@ -35,6 +37,8 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Ten
     """Over the last dimension: layer norm if there is a bias, RMS norm if not."""
     if tuned(x):
         return _Normalize.apply(x.contiguous(), weight, bias, eps)
+    if decoding_on_gpu(x):
+        return gpu_kernels().normalize(x.contiguous(), weight, bias, eps)
     if bias is None:
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
     return F.layer_norm(x, weight.shape, weight.to(x.dtype), bias.to(x.dtype), eps)
@@ -43,6 +47,8 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Ten
 def activate(kind: Activation, x: Tensor, gate: Tensor | None = None) -> Tensor:
     if tuned(x):
         return _Activate.apply(x.contiguous(), _dense(gate), ACTIVATIONS.index(kind))
+    if decoding_on_gpu(x):
+        return gpu_kernels().activate(kind, x.contiguous(), _dense(gate))
     out = _TORCH_ACTIVATIONS[kind](x)
     return out if gate is None else out * gate
 
@@ -74,6 +80,8 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     """Turn pairs among the first features of x [tokens, heads, width] by `angles`, which come from `waves`."""
     if tuned(x):
         return _Rotate.apply(x, angles, interleaved, 1)
+    if decoding_on_gpu(x):
+        return gpu_kernels().rotate(x.contiguous(), angles, interleaved)
     sin, cos = angles[:, None].chunk(2, dim=-1)
     turned, rest = x[..., : angles.shape[1]], x[..., angles.shape[1] :]
     a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)

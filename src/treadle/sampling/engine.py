@@ -21,11 +21,11 @@ _FILL_BESIDE_STREAMS = 128  # and while others wait for their next token
 
 
 class Engine:
-    def __init__(self, model: Transformer, speculate: bool | None = None, compile: bool = False) -> None:
+    def __init__(self, model: Transformer, speculate: bool | None = None) -> None:
         """`speculate` is True for always, False for never, and None for where it pays."""
         self.model = model
         self._cache = model.new_cache()
-        self._stepper, self._slots = Stepper(model, self._cache, "inductor" if compile else None), Slots(self._cache)
+        self._stepper, self._slots = Stepper(model, self._cache), Slots(self._cache)
         can_draft = model.device.type == "cpu" and isinstance(model.head_weight, Tensor)
         self._speculator = Speculator(self._stepper, bool(speculate)) if can_draft and speculate is not False else None
         self._lookahead = Lookahead(self._stepper) if model.device.type == "cuda" else None

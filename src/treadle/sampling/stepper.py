@@ -1,6 +1,5 @@
 """Run a model over new tokens with a cache: from a tape or a CUDA graph where it can, else as it stands."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,16 +9,13 @@ from torch import Tensor
 from treadle import ops
 from treadle.model import Cache, Document, Row, Tokens, Transformer
 from treadle.model.cache import is_step
-from treadle.model.compiling import compiled
 from treadle.ops.graphs import Graphs
 
 _TAPE_ROWS = 64
 
 
 class Stepper:
-    def __init__(self, model: Transformer, cache: Cache, compiler: str | None = None) -> None:
-        """`compiler` is a backend of `torch.compile`, for the step of fixed shape."""
-        self._compiled = compiled(Stepper.step, compiler, fullgraph=True) if compiler else None
+    def __init__(self, model: Transformer, cache: Cache) -> None:
         self.model, self.cache = model, cache
         self._recordable = model.device.type == "cpu"
         self._recorded_version = -1
@@ -62,13 +58,11 @@ class Stepper:
         documents = self.cache.admit([Row(slot, [0]) for slot in slots])
         where = ops.to_device(np.array([[each.position for each in documents], slots]), ids.device)
         inputs = torch.cat([ids[None], where])
-        if self._compiled is None:
+        if not ids.is_cuda or self.model.config.experts.count:  # which choose their weights as they go
             return self.step(inputs)
-        if not ids.is_cuda:
-            return self._compiled(self, inputs)
         if self._recorded_version != self.cache.version:
             self._graphs, self._recorded_version = Graphs(), self.cache.version
-        return self._graphs.run(functools.partial(self._compiled, self), inputs)
+        return self._graphs.run(self.step, inputs)
 
     def step(self, inputs: Tensor) -> Tensor:
         """The step of fixed shape. `inputs` is [3, rows]: an id, its position and its slot."""

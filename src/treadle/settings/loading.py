@@ -14,4 +14,3 @@ class Loading(Settings):
     precision: Precision | None = setting(None, "how weights are held; by default as stored")
     context: int | None = setting(None, "longest sequence; past the model's own, it is extended", ge=2, le=2**24)
     speculate: bool | None = setting(None, "draft tokens with an int8 copy; by default where it pays")
-    compile: bool = setting(False, "on an NVIDIA GPU, compile the decoding step and replay it as a CUDA graph")

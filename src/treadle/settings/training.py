@@ -34,7 +34,7 @@ class Plan(Settings):
     micro_batch: int | None = setting(None, "rows in one forward pass", ge=1)
     recompute: float | None = setting(None, "share of the layers that is recomputed", ge=0, le=1)
     loss_chunk: int | None = setting(None, "tokens whose logits exist at once", ge=1)
-    compile: bool | None = setting(None, "compile the blocks for training, with FlexAttention on a GPU")
+    compile: bool | None = setting(None, "compile the blocks; by default on a GPU, for a run that repays it")
     padded: bool | None = setting(None, "give every pass one shape, as a compiler or a TPU needs")
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from treadle.errors import TreadleError
-from treadle.ops.devices import pick_device
+from treadle.ops.devices import pick_device, runs_triton
 from treadle.parallel.launchers import Seat
 from treadle.settings.training import TrainSettings
 
@@ -21,6 +21,10 @@ class Hardware(NamedTuple):
         if self.device.type != "cuda":
             return False
         return self.imagined or torch.cuda.is_bf16_supported(including_emulation=False)
+
+    @property
+    def compiles(self) -> bool:
+        return self.device.type == "cuda" and (self.imagined or runs_triton(self.device))
 
 
 def find_hardware(settings: TrainSettings, seat: Seat | None) -> Hardware:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -21,6 +21,7 @@ _LATER_IMPORTS = 130 * 2**20  # the kernels' compiler, the plotting library, and
 _DEVICE_RUNTIME = 2**30
 _CPU_PASS_TOKENS = 4096  # a longer pass is no faster on a CPU
 _DEVICE_PASS_NUMBERS = 2**25  # nor on an accelerator, counting tokens times width
+_WORTH_COMPILING = 300  # steps
 
 
 class MemoryPlan(NamedTuple):
@@ -37,14 +38,15 @@ def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def plan_memory(setup: Setup, hardware: Hardware, earlier: Plan | None) -> MemoryPlan:
+def plan_memory(setup: Setup, hardware: Hardware, steps: int | None, earlier: Plan | None) -> MemoryPlan:
     """`earlier` is the plan of the run being resumed, which is kept if it fits so that the bits stay the same."""
     settings, split, on_cpu = setup.settings, setup.split, hardware.device.type == "cpu"
     base, budget = _room(setup, hardware, split)
     footprint = Footprint(setup, split, on_cpu)
     usual: OptimizerName = "muon" if is_fresh(settings) else "adamw"
     optimizers: list[OptimizerName] = [settings.optimizer] if settings.optimizer else [usual, "adafactor"]
-    fixed: dict[str, Any] = {"compile": False, "padded": hardware.device.type not in ("cpu", "cuda", "mps")}
+    fixed = _shapes_and_compiling(setup, hardware, split, steps)
+    fixed["compile"] |= bool(earlier and earlier.compile and hardware.compiles)
     fixed |= {key: value for key, value in vars(settings.plan).items() if value is not None}
     fixed["padded"] = fixed["padded"] or fixed["compile"]
     tried = []
@@ -82,6 +84,19 @@ def _room(setup: Setup, hardware: Hardware, split: Split) -> tuple[int, int]:
         return _DEVICE_RUNTIME, given or min(torch.mps.recommended_max_memory(), available_memory())
     unused = 0 if given else torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
     return _DEVICE_RUNTIME, given or torch.accelerator.get_memory_info()[0] + unused
+
+
+def _shapes_and_compiling(setup: Setup, hardware: Hardware, split: Split, steps: int | None) -> dict[str, bool]:
+    """Compiling is the default where it has been seen to work, and the run is long enough to repay it."""
+    settings, config = setup.settings, setup.config
+    flops = setup.parameters * 6.0 * (settings.batch or 1) * (settings.context or 1) / split.processes
+    repaid = steps * max(1, flops / 3e13) >= _WORTH_COMPILING if steps else (settings.minutes or 0) >= 1
+    seen = settings.precision == "bf16" and split.tensor == split.pipeline == 1
+    groups = not config.experts.count or not (config.width % 8 or config.expert_hidden % 8 or (settings.lora or 0) % 8)
+    return {
+        "compile": hardware.compiles and repaid and seen and groups,
+        "padded": hardware.device.type not in ("cpu", "cuda", "mps"),
+    }
 
 
 def _plans_by_speed(setup: Setup, split: Split, on_cpu: bool) -> Iterator[Plan]:

@@ -111,7 +111,7 @@ def _settle(
     setup = replace(setup, settings=replace(setup.settings, precision=precision))
     place = _place(hardware, setup.split)
     earlier = record.settings.plan if record and record.place == place else None
-    memory = plan_memory(setup, hardware, earlier)
+    memory = plan_memory(setup, hardware, steps, earlier)
     setup = _with_optimizer(setup, memory, steps)
     lines = reports.describe(setup, memory, place, steps)
     if settings.dry_run:
