@@ -21,6 +21,7 @@ from treadle.evaluation.self_check import BOUNDS, self_check
 from treadle.model import Row, Training, Transformer
 from treadle.model.compiling import compile_blocks
 from treadle.ops.spans import attend_flex, attend_spans
+from treadle.ops.visibility import WINDOW
 from treadle.sampling.lookahead import Lookahead
 from treadle.sampling.stepper import Stepper
 from treadle.settings.model import Dropout, Experts, Rotary, Sparse
@@ -73,32 +74,68 @@ def test_padding_changes_nothing(config, lengths):
 
 
 @given(configs(), lengths)
-def test_a_block_mask_lists_every_tile_that_is_seen(config, lengths):
+def test_spans_say_the_same_from_the_keys_side_and_list_every_tile_that_is_seen(config, lengths):
     examples = examples_for(config, lengths)
     tokens = fixed([examples[:-1], examples[-1:]], config, CPU).tokens
     for spans, keys in [*((each, 3 * 384) for each in tokens.spans), *[(tokens.across, 3 * 256)] * bool(tokens.across)]:
-        seen = spans.sees(torch.arange(3 * 384)[:, None], torch.arange(keys)).view(9, 128, -1, 128).sum((1, 3))
-        partly, wholly, *turned = (
-            torch.zeros(columns.shape[2:]).scatter(
-                1, columns[0, 0].long(), (torch.arange(columns.shape[3]) < counts[0, 0, :, None]).float()
-            )
-            for counts, columns in zip(spans.tiles[::2], spans.tiles[1::2], strict=True)
+        query = torch.arange(3 * 384)[:, None]
+        seen = spans.sees(query, torch.arange(keys))
+        if spans.layout is None:
+            assert torch.equal(seen, (spans.bounds[2] <= query) & (query < spans.bounds[3]))
+            continue
+        listed, turned = (
+            torch.zeros(9, 9).scatter(1, columns[0, 0].long(), (torch.arange(9) < counts[0, 0, :, None]).float())
+            for counts, columns in (spans.tiles[:2], spans.tiles[2:])
         )
-        assert ((partly + wholly)[seen > 0] == 1).all() and (seen[wholly > 0] == 128**2).all()
-        assert torch.equal(turned[0].T, partly) and torch.equal(turned[1].T, wholly)
+        assert listed[seen.view(9, 128, 9, 128).any((1, 3))].all() and torch.equal(turned.T, listed)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("case", ["neo", "qwen", "sparse"])
-@pytest.mark.parametrize("rate", [0, 0.3])
-def test_flex_attention_s_rules_equal_the_plain_ones(case, rate):
-    config = case_of(case)
+@pytest.mark.parametrize("kind", ["fixed", "bigbird", "longformer"])
+def test_flex_attention_s_mask_and_bias_equal_the_plain_ones(kind):
+    config = case_of("sparse", attention=(kind,), arch="prefix")
     tokens = fixed([examples_for(config, [131, 200]), examples_for(config, [7])], config, CPU).tokens
     generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(3 * 384, heads, 16, generator=generator) for heads in (2, config.kv_heads, config.kv_heads))
-    noise = ops.Noise(rate, 3, tokens.places) if rate else None
-    scoring = ops.Scoring(0.25, bias=torch.randn(2, 41, generator=generator), noise=noise)
+    q, k, v = (torch.randn(3 * 384, heads, 16, generator=generator) for heads in (2, 1, 1))
+    scoring = ops.Scoring(0.25, bias=torch.randn(2, 41, generator=generator))
     assert_close(attend_flex(q, k, v, tokens.spans[1], scoring), attend_spans(q, k, v, tokens.spans[1], scoring))
+
+
+SELF = [ops.Run(0, 131, 0, 0, 131, 0, 0), ops.Run(131, 1, 0, 131, 1, 0, 0), ops.Run(132, 333, 0, 132, 333, 0, 150)]
+ACROSS = [ops.Run(0, 70, 0, 0, 3, 0, 3), ops.Run(70, 9, 0, 3, 300, 0, 300)]
+CONTINUED = [ops.Run(0, 100, 200, 0, 169, 131, 0), ops.Run(100, 40, 5, 169, 45, 0, 0)]
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("runs", "heads", "width", "window", "radius", "rate"),
+    [
+        (SELF, (2, 2), 64, None, 0, 0),
+        (SELF, (4, 2), 128, 70, 0, 0),
+        (SELF, (3, 3), 64, None, 40, 0.1),
+        (SELF, (3, 1), 80, 200, 400, 0.6),
+        (ACROSS, (2, 2), 8, None, 0, 0.1),
+        (CONTINUED, (2, 1), 32, 70, 0, 0),
+    ],
+)
+def test_the_attention_kernel_and_its_gradients_equal_the_cpu_s(runs, heads, width, window, radius, rate):
+    """In fp16, whose three more bits would show a fault that bf16's rounding hides."""
+    generator, last = torch.Generator().manual_seed(0), runs[-1]
+    queries, keys = (last.query_start + last.query_count, heads[0]), (last.key_start + last.key_count, heads[1])
+    d_out, *inputs = (torch.randn(*each, width, generator=generator).half() for each in (queries, queries, keys, keys))
+    bias = [torch.randn(heads[0], 2 * radius + 1, generator=generator)] * bool(radius)
+    pattern, noise = ops.Pattern(WINDOW, window) if window else ops.Pattern(), ops.Noise(rate, 7, 11) if rate else None
+
+    def results(device, dtype):
+        given = [each.to(device, dtype) for each in inputs] + [each.to(device, copy=True) for each in bias]
+        q, k, v, *table = (each.requires_grad_() for each in given)
+        out = ops.attend(q, k, v, runs, ops.Scoring(width**-0.5, pattern, *table, noise=noise))
+        return [each.cpu() for each in (out, *torch.autograd.grad(out, given, d_out.to(out)))]
+
+    with ops.portable():
+        expected = results(CPU, torch.float32)
+    for found, wanted in zip(results(DEVICE, torch.float16), expected, strict=True):
+        assert_close(found, wanted, 2e-3)
 
 
 @pytest.mark.parametrize(
@@ -125,16 +162,6 @@ def test_compiled_blocks_in_bf16_follow_the_cpu_and_compile_once(case, dropout):
             assert (ours - exact).norm() <= 3 * (rounded - exact).norm() + floor
     counters = torch._dynamo.utils.counters
     assert counters["stats"]["unique_graphs"] == 1 + bool(config.encoder_layers) and not counters["graph_break"]
-
-
-@needs_gpu
-@pytest.mark.parametrize(("case", "dropout"), [("t5", Dropout()), ("sparse", DROPOUT)])
-def test_flex_attention_s_gradients_in_fp32_equal_the_cpu_s(case, dropout):
-    config = case_of(case, dropout=dropout)
-    examples, compiled = examples_for(config, [131, 200, 64]), random_model(config).to(DEVICE)
-    compile_blocks(compiled)
-    found = loss_and_gradients(compiled, fixed([examples[:2], examples[2:]], config, DEVICE), Training(1))
-    assert_same_gradients(found[1], loss_and_gradients(random_model(config), Batch.of(examples, CPU), Training(1))[1])
 
 
 def test_grouped_experts_equal_experts_in_turn(monkeypatch):

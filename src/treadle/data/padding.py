@@ -31,7 +31,7 @@ def padded(
         encoder = _Side([[each.source for each in row] for row in rows], (count, limits.context))  # type: ignore[misc]
         first = sum(len(each.source) for each in before if each.source is not None)
         source = encoder.tokens(encoder.lengths, first, config, config.encoder_layers, device, None)
-        low = decoder.spread(encoder.starts, np.arange(count).repeat(shape[1]) * limits.context)
+        low = decoder.spread(encoder.starts, np.arange(1, count + 1).repeat(shape[1]) * limits.context - 1)
         across = ops.Spans.of(low, low, low + decoder.spread(encoder.lengths, 1), encoder.shape, ops.Pattern(), device)
     prefixes, first = np.array([each.prefix for each in examples]), sum(len(each.ids) for each in before)
     tokens = decoder.tokens(prefixes, first, config, config.layers, device, across)

@@ -11,11 +11,11 @@ from torch import Tensor
 from treadle.ops.arena import dense, temporary
 from treadle.ops.cpu import cached, flash
 from treadle.ops.cpu.tape import call, refuse_recording, workers
-from treadle.ops.dispatch import decoding_on_gpu, gpu_kernels, needs_grad, tuned
+from treadle.ops.dispatch import attends_on_gpu, decoding_on_gpu, gpu_kernels, needs_grad, tuned
 from treadle.ops.noise import Noise, random_word
 from treadle.ops.recompute import recompute
 from treadle.ops.scoring import Scoring, weigh
-from treadle.ops.spans import Spans, attend_spans
+from treadle.ops.spans import Spans, attend_spans, spans_over
 from treadle.ops.visibility import FIXED, GLOBAL, Pattern, Run, reach, visible
 
 
@@ -28,6 +28,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, runs: Sequence[Run] | Spans, scoring
     if tuned(q):
         padded = None if scoring.bias is None else F.pad(scoring.bias, (flash.TILE, flash.TILE), "replicate")
         return _Flash.apply(q, k, v, padded, torch.tensor(runs), scoring)
+    if attends_on_gpu(q) and scoring.pattern.kind < FIXED and (scoring.bias is None or len(q) == len(k)):
+        return attend_spans(q, k, v, spans_over(tuple(runs), scoring.pattern, q.device), scoring)
     query_counts, key_counts = [run.query_count for run in runs], [run.key_count for run in runs]
     documents = zip(q.split(query_counts), k.split(key_counts), v.split(key_counts), runs, strict=True)
     return torch.cat([_attend_document(*document, scoring) for document in documents])

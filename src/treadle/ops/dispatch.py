@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,9 +45,17 @@ def decoding_on_gpu(x: torch.Tensor) -> bool:
     return tuned_on_gpu(x) and 0 < len(x) <= 64 and not torch.is_grad_enabled()
 
 
+def attends_on_gpu(q: torch.Tensor) -> bool:
+    """The same for attention, whose kernel a compiler calls too. It takes 16 bits, and the usual widths of head."""
+    fits = q.element_size() == 2 and q.shape[2] <= 128 and q.shape[2] % 8 == 0
+    return fits and (q.is_cuda and not torch.version.hip if torch.compiler.is_compiling() else tuned_on_gpu(q))
+
+
 def gpu_kernels() -> Any:
     """Imported when first wanted, since only a machine with a GPU has Triton."""
-    return importlib.import_module("treadle.ops.gpu")
+    from treadle.ops import gpu
+
+    return gpu
 
 
 def require_indices(indices: torch.Tensor, count: int) -> None:

@@ -9,6 +9,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
+STRIDE = 0x61C88647  # between a stream's counters
 
 
 @register_jitable
@@ -29,7 +30,7 @@ def branch(key: Any, counter: Any) -> Any:
 @register_jitable
 def random_word(key: Any, index: Any) -> Any:
     """The `index`-th 32 random bits of a stream."""
-    return mix(key + index * 0x61C88647)
+    return mix(key + index * STRIDE)
 
 
 def key_of(*counters: Any) -> Any:

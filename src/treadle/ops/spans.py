@@ -1,9 +1,9 @@
-"""Attention where shapes are fixed, as a compiler or a TPU wants. What sees what is then all in tensors.
+"""Attention where what sees what is all in tensors, as a GPU's kernel, a compiler or a TPU wants.
 
 Within a document, the visibility rule leaves each query one span of keys, which a sparse layout may thin out.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,55 +11,60 @@ import torch
 from torch import Tensor
 
 from treadle.ops.devices import to_device
+from treadle.ops.dispatch import attends_on_gpu, gpu_kernels
 from treadle.ops.noise import random_word
 from treadle.ops.recompute import recompute
-from treadle.ops.scoring import Scoring, bias_at, weigh
-from treadle.ops.visibility import FIXED, Pattern, in_layout
+from treadle.ops.scoring import Scoring, weigh
+from treadle.ops.visibility import FIXED, Pattern, Run, in_layout, reach
 
 _TILE = 128  # FlexAttention skips or visits this many queries and keys at a time
 _QUERIES = 512  # of each row, that the plain path takes at a time
-_BIAS_COPIES = 64  # the bias's gradient is summed by atomic additions, which queue if they meet
 
 
 class Spans(NamedTuple):
     rows: int  # queries and keys lie in this many rows of equal length, and no span leaves its row
     origin: Tensor  # for each query, the index of its document's first key
-    low: Tensor  # it sees the keys from here
-    high: Tensor  # up to here
-    layout: Tensor | None  # [query block, key block] of a sparse pattern
-    block: int
-    tiles: list[Tensor]  # a BlockMask's lists
+    # Each query sees the keys from the first up to the second; each key is seen from the third up to the fourth.
+    bounds: list[Tensor]
+    # Of a sparse pattern.
+    layout: Tensor | None = None  # [query block, key block]
+    block: int = 0
+    tiles: tuple[Tensor, ...] = ()  # a BlockMask's lists
 
     @staticmethod
     def of(
         origin: np.ndarray, low: np.ndarray, high: np.ndarray, shape: tuple[int, int], pattern: Pattern, device: Any
     ) -> "Spans":
-        """`shape` is the keys' rows and their length."""
-        (rows, length), layout = shape, None
-        starts, edges = np.arange(0, len(low), _TILE), np.arange(0, rows * length, _TILE)
-
-        def by_tile(combine: np.ufunc, values: np.ndarray) -> np.ndarray:
-            return combine.reduceat(values, starts)[:, None]
-
-        some = (by_tile(np.minimum, low) < edges + _TILE) & (edges < by_tile(np.maximum, high))
-        whole = (by_tile(np.maximum, low) <= edges) & (edges + _TILE <= by_tile(np.minimum, high))
-        if pattern.kind >= FIXED:
-            blocks = np.arange(-(-length // pattern.block))
-            layout = in_layout(blocks[:, None], blocks, pattern)
-            some, whole = some & _tiles_in(layout, pattern.block, origin), np.zeros_like(whole)
-        tiles = [each for mask in (some & ~whole, whole, (some & ~whole).T, whole.T) for each in _listed(mask)]
-        origins, lows, highs = (to_device(each.astype(np.int32), device) for each in (origin, low, high))
-        blocks_seen = None if layout is None else to_device(layout, device)
-        return Spans(
-            rows, origins, lows, highs, blocks_seen, pattern.block, [to_device(each, device) for each in tiles]
-        )
+        """`shape` is the keys' rows and their length. Neither `low` nor `high` ever falls."""
+        (rows, length), keys = shape, shape[0] * shape[1]
+        turned = (np.bincount(each, minlength=keys)[:keys].cumsum() for each in (high, low))
+        origins, *bounds = (to_device(each.astype(np.int32), device) for each in (origin, low, high, *turned))
+        if pattern.kind < FIXED:
+            return Spans(rows, origins, bounds)
+        blocks, edges = np.arange(-(-length // pattern.block)), np.arange(0, keys, _TILE)
+        layout = in_layout(blocks[:, None], blocks, pattern)
+        reached = (low[edges, None] < edges + _TILE) & (edges < np.maximum.reduceat(high, edges)[:, None])
+        seen = reached & _tiles_in(layout, pattern.block, origin)
+        tiles = tuple(to_device(each, device) for mask in (seen, seen.T) for each in _listed(mask))
+        return Spans(rows, origins, bounds, to_device(layout, device), pattern.block, tiles)
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        seen = (self.low[query] <= key) & (key < self.high[query])
+        seen = (self.bounds[0][query] <= key) & (key < self.bounds[1][query])
         if self.layout is None:
             return seen
         i, j = (((each - self.origin[query]) // self.block).clamp(0, len(self.layout) - 1) for each in (query, key))
         return seen & self.layout[i, j]
+
+
+@functools.lru_cache(maxsize=8)  # since layers are alike
+@torch.inference_mode(False)
+def spans_over(runs: tuple[Run, ...], pattern: Pattern, device: torch.device) -> Spans:
+    """The same as `runs`, in one row."""
+    run: Any = Run(*np.repeat(runs, [each.query_count for each in runs], axis=0).T)  # each query's
+    positions = np.arange(len(run.prefix)) - run.query_start + run.query_position
+    origin, (low, high) = run.key_start - run.key_position, reach(positions, positions, run.prefix, pattern.window)
+    low, high = (np.clip(origin + each, run.key_start, run.key_start + run.key_count) for each in (low, high))
+    return Spans.of(origin, low, high, (1, runs[-1].key_start + runs[-1].key_count), pattern, device)
 
 
 def _tiles_in(layout: np.ndarray, block: int, origin: np.ndarray) -> np.ndarray:
@@ -83,10 +88,12 @@ def _listed(mask: np.ndarray) -> list[np.ndarray]:
 
 
 def attend_spans(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    if q.is_cuda and torch.compiler.is_compiling() and q.shape[2] >= 16:
+    if spans.layout is None and attends_on_gpu(q):
+        return gpu_kernels().attend(q, k, v, spans.origin, spans.bounds, scoring)
+    if spans.layout is not None and attends_on_gpu(q) and _flexible(q, scoring):
         return attend_flex(q, k, v, spans, scoring)
     q, k, v = (each.unflatten(0, (spans.rows, -1)).transpose(1, 2) for each in (q, k, v))  # [rows, heads, length, D]
-    query = torch.arange(len(spans.low), device=q.device).view(spans.rows, -1, 1)
+    query = torch.arange(len(spans.origin), device=q.device).view(spans.rows, -1, 1)
     parts = zip(q.split(_QUERIES, 2), query.split(_QUERIES, 1), strict=True)
     out = torch.cat([recompute(_attend_part, *part, k, v, spans, scoring) for part in parts], 2)
     return out.transpose(1, 2).flatten(0, 1)
@@ -100,49 +107,41 @@ def _attend_part(q: Tensor, query: Tensor, k: Tensor, v: Tensor, spans: Spans, s
     return weigh(q, k, v, spans.sees(query, key), query - key, scoring, kept)
 
 
-def attend_flex(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
-    """FlexAttention, which is fast only when compiled."""
-    from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+def _flexible(q: Tensor, scoring: Scoring) -> bool:
+    """FlexAttention has no dropout, and is fast only when compiled."""
+    return scoring.noise is None and torch.compiler.is_compiling() and q.shape[2] >= 16
 
-    (queries, heads, _), device, noise = q.shape, q.device, scoring.noise
-    if scoring.bias is not None:
-        reach = queries // spans.rows
-        table = bias_at(scoring.bias, torch.arange(reach, -reach - 1, -1, device=device)).repeat(_BIAS_COPIES, 1, 1)
-    if noise is not None:
-        threshold = noise.threshold
-        streams = noise.stream_of(
-            torch.arange(heads, device=device)[:, None], heads, torch.arange(queries, device=device)
-        )
+
+def attend_flex(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scoring: Scoring) -> Tensor:
+    """For a sparse layout."""
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
     def biased(score: Tensor, _: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if scoring.bias is None:
             return score
-        return score + table[query % _BIAS_COPIES, head, (key - query + reach).clamp(0, 2 * reach)]
-
-    def thinned(score: Tensor, _: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        kept = random_word(streams[head, query], key.long() - spans.origin[query]) >= threshold
-        return biased(score, _, head, query, key).where(kept, -torch.inf)
+        radius = scoring.bias.shape[1] // 2
+        return score + scoring.bias[head, (query - key).clamp(-radius, radius) + radius]
 
     def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return spans.sees(query, key)
 
-    parts: list[Any] = [(queries, len(k)), *spans.tiles, (_TILE, _TILE), sees]
+    parts: list[Any] = [
+        (len(q), len(k)),
+        *spans.tiles[:2],
+        None,
+        None,
+        *spans.tiles[2:],
+        None,
+        None,
+        (_TILE, _TILE),
+        sees,
+    ]
     mask = BlockMask(*parts)
-
-    # A bias passes through shared memory, for which the usual tiles leave no room.
-    sizes: Any = None if scoring.bias is None else {"fwd_BLOCK_N": 64, "fwd_num_stages": 2, "bwd_num_stages": 2}
-
-    def attend(change: Callable[..., Tensor]) -> tuple[Tensor, Any]:
-        q_, k_, v_ = (each.transpose(0, 1)[None] for each in (q, k, v))
-        grouped, wanted = heads != k.shape[1], AuxRequest(lse=noise is not None)
-        out, more = flex_attention(
-            q_, k_, v_, change, mask, scoring.scale, grouped, kernel_options=sizes, return_aux=wanted
-        )
-        return out[0].transpose(0, 1), more.lse
-
-    out, every = attend(biased)
-    if noise is None:
-        return out
-    # It has no dropout. But attention over the kept keys alone, times their share of all the weight, is the same.
-    out, kept = attend(thinned)
-    return (out * (kept - every)[0].T[..., None].exp() / (1 - noise.rate)).to(v.dtype)
+    # The layout and the bias pass through shared memory, where the usual tiles leave no room.
+    sizes: Any = {f"fwd_BLOCK_{side}": 64 for side in "MN"} | {
+        f"bwd_BLOCK_{side}": 64 for side in ("M1", "N1", "M2", "N2")
+    }
+    sizes |= {"num_stages": 1, "num_warps": 4}
+    q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
+    out: Any = flex_attention(q, k, v, biased, mask, scoring.scale, q.shape[1] != k.shape[1], kernel_options=sizes)
+    return out[0].transpose(0, 1)

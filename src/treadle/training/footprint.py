@@ -3,6 +3,7 @@
 import math
 
 from treadle.model.tokens import is_recomputed
+from treadle.ops.visibility import FIXED, Pattern
 from treadle.parallel.split import Split, cut_along
 from treadle.settings.training import OptimizerName, Plan
 from treadle.training.optimizers import STACKED, state_shapes
@@ -103,8 +104,6 @@ class Footprint:
         per_hidden = (
             size * (2 + config.gated * (1 + plain) + bool(config.dropout.hidden) * (plain or plan.compile or 0)) / parts
         )
-        if config.dropout.attention and plan.compile:  # attention runs twice
-            queries += 2 * inner
         kept, working = 3.0 * tokens * width, 0.0
         for layer in range(layers):
             routed = config.has_experts_in(layer)
@@ -113,7 +112,12 @@ class Footprint:
             whole = tokens * (queries + keys + feed_forward) + (tokens * queries + sources * keys if sources else 0)
             kept += tokens * width if is_recomputed(layer, plan.recompute or 0) else whole
             working = max(working, tokens * (per_hidden * hidden + 2 * width) + (whole if plan.recompute == 1 else 0))
-        if plain or (plan.padded and not plan.compile):  # a block of attention logits, with its masks
+        sparse = any(Pattern.of(config, layer).kind >= FIXED for layer in range(layers))
+        if self._on_cpu or size == 1:
+            blockwise = plain or plan.padded
+        else:
+            blockwise = sparse and (not plan.compile or config.dropout.attention > 0)
+        if blockwise:  # a block of attention logits, with its masks
             context = self._setup.objective.limits.context
             queries_at_once = tokens * min(1, 512 / context) if plan.padded else min(context, 1024)
             working += queries_at_once * context * config.heads / parts * (10 if config.dropout.attention else 4)
