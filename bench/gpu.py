@@ -1,12 +1,18 @@
 """The equality tests on a GPU, and its figures against transformers in bf16, compiled, with a static cache.
 
 It needs no network: weights are random and the text is Python's language reference. Each engine has a process of its
-own. On a CPU everything is small and nothing is compiled, which checks only that this script runs.
+own: all compile side by side, and then each is measured alone. On a CPU everything is small and nothing is compiled,
+which checks only that this script runs.
 """
 
 import argparse
+import contextlib
+import functools
+import gc
 import importlib.util
+import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -14,13 +20,14 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 from unittest import mock
 
 import psutil
 import torch
-from common import in_new_process, in_turn, table
+from common import in_turn, table
 
 import treadle
 from treadle.data.batches import token_count
@@ -31,11 +38,11 @@ from treadle.training.job import Job
 from treadle.training.setup import set_up
 
 PROSE = "\n".join(topics.values())
-STEPS, WARM_UPS, NEW_TOKENS = 8, 3, 256
+STEPS, WARM_UPS, NEW_TOKENS = 6, 2, 256
 NO_DROPOUT = {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0}
 
 
-def shapes(small):
+def shapes(small, layers=None):
     """Each model as transformers' type and config."""
 
     def neo(width, layers, heads):
@@ -62,30 +69,49 @@ def shapes(small):
             "decode": qwen3(128, 1),
             "load": neo(64, 2, 1),
         }
-    large = {"gpt2": gpt2(1024, 24), "t5": t5(768, 12), "neo": neo(2048, 24, 16), "decode": qwen3(2048, 24)}
-    return {**large, "load": neo(2560, 32, 20)}
+    deep = layers or 24
+    large = {"gpt2": gpt2(1024, deep), "t5": t5(768, layers or 12), "neo": neo(2048, deep, 16)}
+    return {**large, "decode": qwen3(2048, deep), "load": neo(2560, 32, 20)}
 
 
-# transformers takes each step in passes of `rows`, the most that its memory allows.
+# With the rows that each engine takes in one pass.
 TRAINING = {
-    "gpt2": ("GPT-2 345M at 2,048", {"context": 2048, "batch": 64}, 16),
-    "t5": ("T5-base under UL2 at 512", {"context": 512, "batch": 128, "objective": "ul2"}, 64),
-    "neo": ("GPT-Neo 1.3B at 2,048", {"context": 2048, "batch": 32}, 4),
+    "gpt2": ("GPT-2 345M at 2,048", {"context": 2048, "batch": 60}, {"treadle": 12, "transformers": 15}),
+    "t5": (
+        "T5-base under UL2 at 512",
+        {"context": 512, "batch": 128, "objective": "ul2"},
+        {"treadle": 64, "transformers": 64},
+    ),
+    "neo": ("GPT-Neo 1.3B at 2,048", {"context": 2048, "batch": 32}, {"treadle": 8, "transformers": 4}),
 }
 
 
-def make_model(name, folder, device):
+def make_model(name, work, device, twin=False):
+    """The same weights in any process. A twin has two layers and few tokens, and serves to compile the blocks."""
     import transformers
 
     transformers.logging.disable_progress_bar()
-    kind, sizes = shapes(device == "cpu")[name]
+    kind, sizes = shapes(device == "cpu", 2 if twin else None)[name]
+    config = transformers.AutoConfig.for_model(kind, **sizes | ({"vocab_size": 2048} if twin else {}))
     torch.manual_seed(0)
     with torch.device(device):
-        model = loader_of(kind).from_config(transformers.AutoConfig.for_model(kind, **sizes), dtype=torch.bfloat16)
-    model.save_pretrained(folder)
+        model = loader_of(kind).from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder := tempfile.mkdtemp(dir=work))
     write_tokenizer(learn_tokenizer([PROSE[:50_000]], 1000), Path(folder), closed=kind == "t5")
     del model
-    torch.cuda.empty_cache()
+    free_memory(device)
+    return folder
+
+
+def free_memory(device):
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def size_of(folder):
+    return sum(each.stat().st_size for each in Path(folder).glob("*.safetensors"))
 
 
 def loader_of(kind):
@@ -104,23 +130,33 @@ def peak_memory(device):
     return torch.cuda.max_memory_reserved() if device == "cuda" else psutil.Process().memory_info().rss
 
 
-def train_ours(name, folder, device, memory=None):
+def training(engine, name, work, device):
+    train = functools.partial(
+        train_ours if engine == "treadle" else train_theirs, name, TRAINING[name][2][engine], device
+    )
+    if device == "cuda":
+        train(make_model(name, work, device, twin=True))
+    return functools.partial(train, make_model(name, work, device))
+
+
+def train_ours(name, rows, device, folder):
     """The whole loop, without its last checkpoint."""
     with tempfile.TemporaryDirectory() as out, mock.patch("treadle.training.saving.Saver.save"):
-        more = {"plan": {"compile": device == "cuda"}, "report": {"valid_every": 0}, "memory": memory}
-        treadle.train(**job_of(name, folder, device, **more), steps=STEPS, out=out)
+        more = {"plan": {"compile": device == "cuda", "micro_batch": rows}, "report": {"valid_every": 0}}
+        with contextlib.redirect_stdout(sys.stderr):  # the plan
+            treadle.train(**job_of(name, folder, device, **more), steps=STEPS, out=out)
         lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
     rate = statistics.median(each["tokens_per_second"] for each in lines[WARM_UPS:])
     flops = rate * sum(each["flops"] for each in lines) / sum(each["tokens"] for each in lines)
     return {"rate": rate, "flops": flops, "peak": peak_memory(device), "loss": lines[0]["loss"]}
 
 
-def train_theirs(name, folder, device):
+def train_theirs(name, rows, device, folder):
     from training import padded
 
     job = Job.of(**job_of(name, folder, device), dry_run=True)
     setup, across = set_up(job.settings, job.data, [], None), name == "t5"
-    batch, rows = setup.settings.batch, min(TRAINING[name][2], setup.settings.batch)
+    batch = setup.settings.batch
     examples = [example for row in setup.rows.rows(0, batch) for example in row]
     if across:  # it does not pack, so each of its rows gets the longest example that fits
         examples = [whole_example(setup, index) for index in range(batch)]
@@ -144,7 +180,7 @@ def train_theirs(name, folder, device):
         optimizer.zero_grad()
         losses.append(total.item())
 
-    seconds = in_turn({"step": step}, 3, warm_ups=2)["step"]
+    seconds = in_turn({"step": step}, 3)["step"]
     return {"rate": tokens / seconds, "peak": peak_memory(device), "loss": losses[0]}
 
 
@@ -169,7 +205,8 @@ def compile_theirs(model, device):
     model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
 
-def decode(engine, folder, device):
+def decoding(engine, name, work, device):
+    folder = make_model(name, work, device)
     prompt, count = list(range(100, 132)), 8 if device == "cpu" else NEW_TOKENS
     if engine == "treadle":
         lm = treadle.load(folder, device=device)
@@ -180,7 +217,7 @@ def decode(engine, folder, device):
         kinds = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.8, "top_p": 0.95}}
         logits = lm.logits(prompt)[-1]
     else:
-        model = loader_of("qwen3").from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
+        model = loader_of(name).from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
         ids = torch.tensor([prompt], device=device)
 
         def generate(**options):
@@ -192,14 +229,24 @@ def decode(engine, folder, device):
             "sampled": {"do_sample": True, "temperature": 0.8, "top_p": 0.95, "top_k": 0},
         }
         logits = model(ids).logits[0, -1]
-    seconds = in_turn({kind: lambda _, each=each: generate(**each) for kind, each in kinds.items()}, 3, warm_ups=2)
-    return {**{kind: count / each for kind, each in seconds.items()}, "logits": logits.tolist()}
+    contestants = {kind: lambda _, each=each: generate(**each) for kind, each in kinds.items()}
+    in_turn(contestants, 1)
+
+    def measure():
+        rates = {kind: count / seconds for kind, seconds in in_turn(contestants, 3, warm_ups=0).items()}
+        return {**rates, "logits": logits.tolist(), "size": size_of(folder)}
+
+    return measure
 
 
-def load(folder, device):
-    """The growth of resident memory, above a process that has started the device and imported what it needs."""
-    loader, process, done = treadle.load, psutil.Process(), threading.Event()
+def loading(folder, device):
     torch.ones(2, 2).to(device).T.contiguous().sum().item()
+    return functools.partial(load, treadle.load, folder, device)
+
+
+def load(loader, folder, device):
+    """The growth of resident memory, above a process that has started the device and imported what it needs."""
+    process, done = psutil.Process(), threading.Event()
     seen = [process.memory_info().rss]
 
     def watch():
@@ -210,7 +257,7 @@ def load(folder, device):
     start = time.perf_counter()
     loader(folder, device=device)
     done.set()
-    return max(seen) - seen[0], time.perf_counter() - start
+    return {"grown": max(seen) - seen[0], "seconds": time.perf_counter() - start, "size": size_of(folder)}
 
 
 def limits(device):
@@ -227,7 +274,7 @@ def limits(device):
 
 def equality(device):
     root, parallel = Path(__file__).parents[1], importlib.util.find_spec("xdist") and device == "cuda"
-    chosen = ["-k", "grouped"] if device == "cpu" else ["-n", str(min(12, os.cpu_count()))] if parallel else []
+    chosen = ["-k", "grouped"] if device == "cpu" else ["-n", str(min(8, os.cpu_count()))] if parallel else []
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/test_devices.py", *chosen]
     environment = {**os.environ, "DEVICE": device, "EXAMPLES": "10", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
@@ -236,55 +283,75 @@ def equality(device):
     return done.stdout.splitlines()[-1]
 
 
+class Contestant:
+    """A process, in which `prepare` runs at once. It returns the function that measures."""
+
+    def __init__(self, prepare, *arguments):
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.ready = self._process.submit(Contestant._prepare, prepare, *arguments)
+
+    def measure(self):
+        with self._process:
+            return self._process.submit(Contestant._measure).result()
+
+    @staticmethod
+    def _prepare(prepare, *arguments):
+        Contestant.measuring = prepare(*arguments)
+
+    @staticmethod
+    def _measure():
+        return Contestant.measuring()
+
+
+def rows_of(name, results, peak, bandwidth):
+    """The table's cells, once the engines are seen to agree."""
+    ours, theirs = results[0], results[-1]
+    if name == "load":
+        grown = f"{ours['grown'] / 2**30:.2f} GiB of host memory"
+        yield f"{ours['size'] / 1e9:.1f} GB of weights", f"{ours['seconds']:.1f} s", "", grown
+    elif name == "decode":
+        torch.testing.assert_close(ours["logits"], theirs["logits"], rtol=0, atol=0.06 * max(theirs["logits"]))
+        for kind in ("greedy", "sampled"):
+            result = f"{ours[kind] / theirs[kind]:.2f}x; {ours[kind] * ours['size'] / bandwidth:.0%} of the bandwidth"
+            yield f"1.3B, batch 1, {kind}", *(f"{each[kind]:,.0f} tokens/s" for each in results), result
+    else:
+        if name != "t5":  # whose examples differ
+            torch.testing.assert_close(ours["loss"], theirs["loss"], rtol=1e-3, atol=0)
+        cells = (f"{each['rate']:,.0f} tokens/s, {each['peak'] / 2**30:.1f} GiB" for each in results)
+        yield TRAINING[name][0], *cells, f"{ours['rate'] / theirs['rate']:.2f}x; {ours['flops'] / peak:.0%} of the peak"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--rows", nargs="+", choices=["equality", *shapes(True)], default=["equality", *shapes(True)])
     args = parser.parse_args()
-    device = args.device
-    product, bandwidth = limits(device)
-    peak = peak_flops(torch.device(device)) or product
-    print(torch.cuda.get_device_name() if device == "cuda" else "CPU", f"with PyTorch {torch.__version__}:", end=" ")
-    print(
-        f"{product / 1e12:.3g} TFLOP/s in a large product, of a peak of {peak / 1e12:.3g}; {bandwidth / 1e9:,.0f} GB/s"
-    )
-    row = table("Row", "Work", "treadle", "transformers", "Result")
-    for name in args.rows:
-        if name == "equality":
-            row(name, "tests/test_devices.py", equality(device), "", "")
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            make_model(name, folder, device)
-            size = sum(each.stat().st_size for each in Path(folder).glob("*.safetensors"))
-            if name == "load":
-                grown, seconds = in_new_process(load, folder, device)
-                row(
-                    name,
-                    f"{size / 1e9:.1f} GB of weights",
-                    f"{seconds:.1f} s",
-                    "",
-                    f"{grown / 2**30:.2f} GiB of host memory",
-                )
-            elif name == "decode":
-                ours, theirs = (in_new_process(decode, each, folder, device) for each in ("treadle", "transformers"))
-                torch.testing.assert_close(ours["logits"], theirs["logits"], rtol=0, atol=0.06 * max(theirs["logits"]))
-                for kind in ("greedy", "sampled"):
-                    result = f"{ours[kind] / theirs[kind]:.2f}x; {ours[kind] * size / bandwidth:.0%} of the bandwidth"
-                    row(
-                        name,
-                        f"1.3B, batch 1, {kind}",
-                        *(f"{each[kind]:,.0f} tokens/s" for each in (ours, theirs)),
-                        result,
-                    )
-            else:
-                theirs = in_new_process(train_theirs, name, folder, device)
-                half = f"{theirs['peak'] / 2e9:.1f}GB" if name == "gpt2" and device == "cuda" else None
-                ours = in_new_process(train_ours, name, folder, device, half)
-                if name != "t5":  # whose examples differ
-                    torch.testing.assert_close(ours["loss"], theirs["loss"], rtol=1e-3, atol=0)
-                cells = (f"{each['rate']:,.0f} tokens/s, {each['peak'] / 2**30:.1f} GiB" for each in (ours, theirs))
-                result = f"{ours['rate'] / theirs['rate']:.2f}x; {ours['flops'] / peak:.0%} of the peak"
-                row(name, TRAINING[name][0], *cells, result)
+    device, contestants = args.device, {}
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each process starts as many as there are cores
+    with tempfile.TemporaryDirectory() as work:
+        for name in (each for each in args.rows if each in ("decode", *TRAINING)):
+            prepare = decoding if name == "decode" else training
+            contestants[name] = [Contestant(prepare, each, name, work, device) for each in ("treadle", "transformers")]
+        if "load" in args.rows:
+            contestants["load"] = [Contestant(loading, make_model("load", work, device), device)]
+        passed = "equality" in args.rows and equality(device)
+        for each in itertools.chain(*contestants.values()):
+            each.ready.result()
+
+        product, bandwidth = limits(device)
+        peak, card = (
+            peak_flops(torch.device(device)) or product,
+            torch.cuda.get_device_name() if device == "cuda" else "CPU",
+        )
+        print(f"{card} with PyTorch {torch.__version__}: {bandwidth / 1e9:,.0f} GB/s;", end=" ")
+        print(f"{product / 1e12:.3g} TFLOP/s in a large product, of a peak of {peak / 1e12:.3g}")
+        free_memory(device)
+        row = table("Row", "Work", "treadle", "transformers", "Result")
+        if passed:
+            row("equality", "tests/test_devices.py", passed, "", "")
+        for name in sorted(contestants, key=TRAINING.__contains__):  # training last, when the others have freed memory
+            for cells in rows_of(name, [each.measure() for each in contestants[name]], peak, bandwidth):
+                row(name, *cells)
 
 
 if __name__ == "__main__":
