@@ -1,5 +1,9 @@
 """Takes two steps under a split, in each of its processes, and keeps the whole gradients."""
 
+import gc
+import re
+from pathlib import Path
+
 import torch
 
 from treadle.parallel.launchers import Seat
@@ -46,3 +50,18 @@ def in_one_process(rank, split, cases, folder):
         results = {name: two_steps(options, split) for name, options in cases.items()}
     if rank == 0:
         torch.save(results, folder / "results.pt")
+
+
+def peak_of_loading(rank, split, options, folder):
+    def resident(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    with Team(Seat(rank, split.processes, rank, split.processes, f"file://{folder}/meeting")).joined(CPU, True):
+        job = Job.of(**options, out="unused")
+        setup = set_up(job.settings, job.data, [], None)
+        restore(setup, split, CPU, None)  # which imports and compiles what it needs
+        gc.collect()
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        restore(setup, split, CPU, None)
+        (folder / f"peak-{rank}").write_text(str(resident("VmHWM") - before))

@@ -1,11 +1,12 @@
 """Many processes give one process's losses and gradients."""
 
 import functools
+import sys
 
 import pytest
 import torch
 from helpers import SMALL_SHAPE, assert_close, metrics_of, random_model, save_model, small_config
-from splitting import in_one_process, two_steps
+from splitting import in_one_process, peak_of_loading, two_steps
 from test_model import assert_same_gradients
 
 import treadle
@@ -89,6 +90,17 @@ def test_losses_and_gradients_equal_one_process_s(cases, alone, tmp_path, split)
     assert table[1] == 2 // split.tensor
     if split.shard:
         assert results["alibi"]["held"] <= 0.55 * alone["alibi"]["held"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("split", [Split(data=2, shard=True), Split(tensor=2), Split(pipeline=2)], ids=str)
+def test_no_process_ever_holds_the_whole_model(tmp_path, tokenizer, prose_file, split):
+    model = random_model(small_config(vocabulary=len(tokenizer), width=1024, hidden=4096, layers=8))
+    options = {"model": save_model(tmp_path / "model", model, tokenizer), "data": prose_file, "optimizer": "adafactor"}
+    torch.multiprocessing.spawn(peak_of_loading, (split, options, tmp_path), 2)
+    size = sum(each.nbytes for each in model.parameters())
+    assert all(0.4 < int((tmp_path / f"peak-{rank}").read_text()) / size < 0.65 for rank in range(2))
 
 
 @pytest.mark.slow

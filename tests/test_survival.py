@@ -108,6 +108,17 @@ def test_sigterm_saves_and_a_kill_within_a_save_loses_nothing(recipe, unbroken, 
 
 
 @pytest.mark.slow
+def test_a_rank_that_freezes_within_a_save_is_named(recipe, unbroken, tmp_path):
+    command = Command(recipe, tmp_path / "run", "--procs", 2, "--shard", "--step-timeout", 2)
+    ranks = command.at_step(5)
+    command.wait_for(lambda: any(command.out.glob("checkpoints/.partial-*")))
+    ranks[-1].suspend()
+    log = command.ending()
+    assert "Rank 1, in" in log and "has been frozen" in log and not any(command.out.glob("checkpoints/.partial-*"))
+    assert_close(*([each["loss"] for each in metrics_of(run)[:40]] for run in (command.out, unbroken(2))))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

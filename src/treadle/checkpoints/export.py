@@ -29,12 +29,13 @@ Format = Literal["hf", "gguf"]
 def export(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    format: Format = "hf",
+    format: Format | None = None,
     precision: Precision | None = None,
     context: int | None = None,
 ) -> Path:
-    """Write `model` to `out`: a Hugging Face folder, or a GGUF file. LoRA adapters are merged in."""
+    """Write `model` to `out`: a Hugging Face folder, or a GGUF file if it ends in .gguf. Adapters are merged in."""
     out, settings = Path(out).expanduser(), parse(Loading, {"precision": precision, "context": context})
+    format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if format not in ("hf", "gguf") or precision == "int8":
         raise TreadleError("Export takes --format hf or gguf, and --precision fp32, fp16 or bf16.")
     if format == "gguf" and out.is_dir():

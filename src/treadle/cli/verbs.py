@@ -51,9 +51,8 @@ def run_prepare(**options: Any) -> None:
     print(f"{options['out']}: {treadle.prepare(**options):,} tokens")
 
 
-def run_export(out: str, **options: Any) -> None:
-    options.setdefault("format", "gguf" if out.lower().endswith(".gguf") else "hf")
-    print(treadle.export(out=out, **options))
+def run_export(**options: Any) -> None:
+    print(treadle.export(**options))
 
 
 def run_check(model: str, as_json: bool = False, **options: Any) -> None:
