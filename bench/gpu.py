@@ -6,7 +6,6 @@ which checks only that this script runs.
 """
 
 import argparse
-import contextlib
 import functools
 import gc
 import importlib.util
@@ -30,6 +29,7 @@ import torch
 from common import in_turn, table
 
 import treadle
+from treadle.console import console
 from treadle.data.batches import token_count
 from treadle.data.lengths import longest_text
 from treadle.ops.devices import peak_flops
@@ -74,9 +74,9 @@ def shapes(small, layers=None):
     return {**large, "decode": qwen3(2048, deep), "load": neo(2560, 32, 20)}
 
 
-# With the rows that each engine takes in one pass.
+# With the rows that each engine takes in one pass. For GPT-2, ours are those that fit in half of the other's memory.
 TRAINING = {
-    "gpt2": ("GPT-2 345M at 2,048", {"context": 2048, "batch": 60}, {"treadle": 12, "transformers": 15}),
+    "gpt2": ("GPT-2 345M at 2,048", {"context": 2048, "batch": 60}, {"treadle": 6, "transformers": 15}),
     "t5": (
         "T5-base under UL2 at 512",
         {"context": 512, "batch": 128, "objective": "ul2"},
@@ -91,6 +91,7 @@ def make_model(name, work, device, twin=False):
     import transformers
 
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     kind, sizes = shapes(device == "cpu", 2 if twin else None)[name]
     config = transformers.AutoConfig.for_model(kind, **sizes | ({"vocab_size": 2048} if twin else {}))
     torch.manual_seed(0)
@@ -143,8 +144,7 @@ def train_ours(name, rows, device, folder):
     """The whole loop, without its last checkpoint."""
     with tempfile.TemporaryDirectory() as out, mock.patch("treadle.training.saving.Saver.save"):
         more = {"plan": {"compile": device == "cuda", "micro_batch": rows}, "report": {"valid_every": 0}}
-        with contextlib.redirect_stdout(sys.stderr):  # the plan
-            treadle.train(**job_of(name, folder, device, **more), steps=STEPS, out=out)
+        treadle.train(**job_of(name, folder, device, **more), steps=STEPS, out=out)
         lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
     rate = statistics.median(each["tokens_per_second"] for each in lines[WARM_UPS:])
     flops = rate * sum(each["flops"] for each in lines) / sum(each["tokens"] for each in lines)
@@ -193,7 +193,7 @@ def whole_example(setup, index):
 
 
 def compile_theirs(model, device):
-    """Block by block, and the loss. WHOLE=1 compiles the model as one, which takes minutes."""
+    """Block by block, and the loss. WHOLE=1 compiles the model as one, which adds a minute to each row."""
     if device == "cpu":
         return
     if os.environ.get("WHOLE"):
@@ -274,7 +274,8 @@ def limits(device):
 
 def equality(device):
     root, parallel = Path(__file__).parents[1], importlib.util.find_spec("xdist") and device == "cuda"
-    chosen = ["-k", "grouped"] if device == "cpu" else ["-n", str(min(8, os.cpu_count()))] if parallel else []
+    workers = ["-n", str(min(12, os.cpu_count())), "--maxschedchunk", "1"]
+    chosen = ["-k", "grouped"] if device == "cpu" else workers if parallel else []
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/test_devices.py", *chosen]
     environment = {**os.environ, "DEVICE": device, "EXAMPLES": "10", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
@@ -296,6 +297,7 @@ class Contestant:
 
     @staticmethod
     def _prepare(prepare, *arguments):
+        console.quiet = True
         Contestant.measuring = prepare(*arguments)
 
     @staticmethod

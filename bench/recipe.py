@@ -1,6 +1,7 @@
 """How soon `tiny` reaches the held-out loss that a Llama of its size reaches with AdamW in a given time.
 
-The Llama is transformers' own, in a plain loop, on the same rows. Its rate and batch are swept in shorter runs.
+The Llama is transformers' own, in a plain loop, on the same rows. Its rate and batch are swept in shorter runs,
+and its full run is compiled.
 """
 
 import itertools
@@ -15,22 +16,29 @@ import transformers
 from common import arguments, table
 from training import padded, setup_of
 
+from treadle.data.batches import token_count
 
-def llama(setup, lr, batch, seconds):
-    """With our schedule's shape, by the clock. Start-up is not counted."""
+
+def llama(setup, lr, batch, seconds, compiled):
+    """With our schedule's shape, by the clock. Neither start-up nor compiling is counted."""
     ours = setup.config
     sizes = {"hidden_size": ours.width, "intermediate_size": ours.hidden, "num_hidden_layers": ours.layers}
     sizes |= {"vocab_size": ours.vocabulary, "num_attention_heads": ours.heads, "tie_word_embeddings": True}
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     optimizer = torch.optim.AdamW(model.parameters(), lr, (0.9, 0.95), weight_decay=0.01, fused=True)
+    fast = torch.compile(model, dynamic=False) if compiled else model
+    fast(**padded([max(setup.valid, key=token_count)] * batch, False), use_cache=False).loss.backward()
+    optimizer.zero_grad()
     start = time.perf_counter()
     for row in itertools.count(0, batch):
         if (done := (time.perf_counter() - start) / seconds) >= 1:
             break
         optimizer.param_groups[0]["lr"] = lr * min(1, (done + 0.002) / 0.05, (1 - done) / 0.6)
         examples = [example for each in setup.rows.rows(row, row + batch) for example in each]
-        model(**padded(examples, False), use_cache=False).loss.backward()
+        inputs = padded(examples, False)
+        forward = fast if inputs["input_ids"].shape == (batch, ours.context) else model
+        forward(**inputs, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -63,7 +71,7 @@ def tiny(args, seconds):
 
 
 def main():
-    args = arguments(__doc__, seconds=600, sweep_seconds=75)
+    args = arguments(__doc__, seconds=600, sweep_seconds=60)
     setup = setup_of(
         {"model": "tiny", "data": [str(args.data / "train")], "valid": [str(args.data / "valid")], "seed": 0}
     )
@@ -73,15 +81,16 @@ def main():
         row(name, f"{seconds:.0f}", f"{tokens:,}", f"{loss:.3f}")
         return loss
 
-    def peer(lr, batch, seconds):
-        return report(f"Llama, AdamW at {lr:g}, batch {batch}", seconds, *llama(setup, lr, batch, seconds))
+    def peer(lr, batch, seconds, compiled=False):
+        return report(f"Llama, AdamW at {lr:g}, batch {batch}", seconds, *llama(setup, lr, batch, seconds, compiled))
 
-    for lr, batch in [(4e-4, 2), (1e-3, 2), (1e-3, 1), (1e-3, 4)]:
+    for lr, batch in [(5e-4, 2), (1e-3, 2), (1e-3, 4), (2e-3, 4)]:
         swept[lr, batch] = peer(lr, batch, args.sweep_seconds)
     lr, batch = min(swept, key=swept.get)
     # The best batch grows about as the root of the time.
-    peer(lr, round(batch * (args.seconds / args.sweep_seconds) ** 0.5), args.seconds)
-    report("treadle", *tiny(args, args.seconds / 2.5 - 12))
+    peer(lr, round(batch * (args.seconds / args.sweep_seconds) ** 0.5), args.seconds, compiled=True)
+    for sooner in (2.5, 4):
+        report("treadle", *tiny(args, args.seconds / sooner - 10))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def test_plain_adamw_equals_the_fused_one():
     plain, mean, square = torch.zeros(3, *fused.shape)
     for step, each in enumerate([pace(0.1, 1), pace(0.1, 2, clip=0), pace(0.2, 2, clip=0.3), pace(0.1, 3)]):
         optimizer.update({UP: noise(fused, step)}, each)
-        plain_adamw(plain, noise(fused, step) * each.clip, mean, square, each, 0.5)
+        plain_adamw(plain, noise(fused, step) * each.clip, mean, square, each, 0.5, (0.9, 0.95))
     assert_close(plain, fused)
 
 

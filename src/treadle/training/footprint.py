@@ -101,9 +101,9 @@ class Footprint:
         plain = not (plan.compile or (self._on_cpu and size == 1))
         normed = width * (1 + size + plain * (1 + size))
         queries, keys = normed + inner * (2 + config.qk_norm + 2 * plain), kv * (2 + config.qk_norm * (1 + 2 * plain))
-        per_hidden = (
-            size * (2 + config.gated * (1 + plain) + bool(config.dropout.hidden) * (plain or plan.compile or 0)) / parts
-        )
+        hiddens = 2 + config.gated * (1 + plain) + bool(config.dropout.hidden and (plain or plan.compile))
+        hiddens -= bool(plan.compile and config.activation == "relu")  # whose output tells its slope
+        per_hidden = size * hiddens / parts
         kept, working = 3.0 * tokens * width, 0.0
         for layer in range(layers):
             routed = config.has_experts_in(layer)

@@ -21,7 +21,7 @@ _LATER_IMPORTS = 130 * 2**20  # the kernels' compiler, the plotting library, and
 _DEVICE_RUNTIME = 2**30
 _CPU_PASS_TOKENS = 4096  # a longer pass is no faster on a CPU
 _DEVICE_PASS_NUMBERS = 2**25  # nor on an accelerator, counting tokens times width
-_WORTH_COMPILING = 300  # steps
+_COMPILING_SECONDS = 25
 
 
 class MemoryPlan(NamedTuple):
@@ -90,7 +90,9 @@ def _shapes_and_compiling(setup: Setup, hardware: Hardware, split: Split, steps:
     """Compiling is the default where it has been seen to work, and the run is long enough to repay it."""
     settings, config = setup.settings, setup.config
     flops = setup.parameters * 6.0 * (settings.batch or 1) * (settings.context or 1) / split.processes
-    repaid = steps * max(1, flops / 3e13) >= _WORTH_COMPILING if steps else (settings.minutes or 0) >= 1
+    # It is taken to save a quarter of a step on a fast card, or a millisecond of launches in each layer.
+    saved = max(flops / 1.2e15, 1e-3 * (config.layers + config.encoder_layers))
+    repaid = (steps * saved if steps else 60 * (settings.minutes or 0) / 4) >= _COMPILING_SECONDS
     seen = settings.precision == "bf16" and split.tensor == split.pipeline == 1
     groups = not config.experts.count or not (config.width % 8 or config.expert_hidden % 8 or (settings.lora or 0) % 8)
     return {

@@ -14,8 +14,18 @@ from treadle.parallel.pieces import Pieces
 from treadle.settings.training import OptimizerName, Schedule
 
 State = dict[str, Tensor]
+Betas = tuple[float, float]
 _BETAS, _EPSILON = (0.9, 0.95), 1e-8
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_BETAS_BESIDE_MUON = (0.8, 0.95)
+_MOMENTUM_RISE = 2000  # updates over which Muon's goes from 0.85 to 0.95, since early gradients soon go stale
+# Odd quintics that take singular values towards 1 (Amsel et al., 2025), each after the largest value that it accepts.
+_QUINTICS = (
+    (0.98, 8.1566, -22.4833, 15.8788),
+    (1.9, 4.0429, -2.8089, 0.5000),
+    (1.9, 3.8917, -2.7725, 0.5061),
+    (1.9, 3.2858, -2.3681, 0.4645),
+    (1.5, 2.3465, -1.7098, 0.4232),
+)
 STACKED = 2**26  # elements of Muon's matrices that an accelerator takes at once
 
 
@@ -63,15 +73,18 @@ class Optimizer:
         for decay, factor in set(elementwise.values()):
             keys = [key for key, each in elementwise.items() if each == (decay, factor)]
             tensors = [(pieces.weights[key], grads[key], self.state[key]) for key in keys]
-            _adamw(tensors, pace._replace(lr=pace.lr * factor), decay)
+            _adamw(
+                tensors,
+                pace._replace(lr=pace.lr * factor),
+                decay,
+                _BETAS_BESIDE_MUON if self.name == "muon" else _BETAS,
+            )
         for keys in self._alike([key for key in grads if key not in elementwise]):
             cleaned = [grads[key].nan_to_num_(0, 0, 0) for key in keys]
             if self.name == "muon":
                 # The momentum is kept in pieces, but it is a whole matrix that is made orthogonal.
                 pairs = zip(keys, cleaned, strict=True)
-                wholes = [
-                    pieces.whole(key, _nesterov(grad.mul_(pace.clip), self.state[key], finite)) for key, grad in pairs
-                ]
+                wholes = [pieces.whole(key, _nesterov(grad, self.state[key], pace)) for key, grad in pairs]
                 changes = pieces.share_out(_orthogonal, wholes)
                 scale = 0.2 * math.sqrt(max(changes[0].shape))  # the size of AdamW's update (Liu et al., 2025)
             else:
@@ -92,32 +105,35 @@ class Optimizer:
             yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
-def _adamw(tensors: list[tuple[Tensor, Tensor, State]], pace: Pace, decay: float) -> None:
+def _adamw(tensors: list[tuple[Tensor, Tensor, State]], pace: Pace, decay: float, betas: Betas) -> None:
     weights, grads, states = map(list, zip(*tensors, strict=True))
     means, squares = ([state[part] for state in states] for part in ("mean", "squares"))
     finite = pace.clip > 0
     if pace.lr.is_cuda or ops.tuned(pace.lr):
         counts = list((pace.number - 1).repeat(len(weights)).unbind())
-        options: dict[str, Any] = {"beta1": _BETAS[0], "beta2": _BETAS[1], "eps": _EPSILON, "weight_decay": decay}
+        options: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": _EPSILON, "weight_decay": decay}
         options |= {"lr": pace.lr, "grad_scale": 1 / pace.clip, "found_inf": (~finite).float()}
         grads = [each.contiguous() for each in grads]
         adamw(weights, grads, means, squares, [], counts, fused=True, amsgrad=False, maximize=False, **options)
         return
     for weight, grad, mean, square in zip(weights, grads, means, squares, strict=True):
-        plain_adamw(weight, grad.nan_to_num(0, 0, 0) * pace.clip, mean, square, pace, decay)
+        plain_adamw(weight, grad.nan_to_num(0, 0, 0) * pace.clip, mean, square, pace, decay, betas)
 
 
-def plain_adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, pace: Pace, decay: float) -> None:
+def plain_adamw(
+    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, pace: Pace, decay: float, betas: Betas
+) -> None:
     """For devices whose fused kernel cannot pass over a step."""
     finite = pace.clip > 0
-    mean.lerp_(grad, finite * (1 - _BETAS[0]))
-    square.lerp_(grad * grad, finite * (1 - _BETAS[1]))
-    change = mean / (1 - _BETAS[0] ** pace.number) / ((square / (1 - _BETAS[1] ** pace.number)).sqrt() + _EPSILON)
+    mean.lerp_(grad, finite * (1 - betas[0]))
+    square.lerp_(grad * grad, finite * (1 - betas[1]))
+    change = mean / (1 - betas[0] ** pace.number) / ((square / (1 - betas[1] ** pace.number)).sqrt() + _EPSILON)
     weight.sub_(pace.lr * finite * (change + decay * weight))
 
 
-def _nesterov(grad: Tensor, state: State, finite: Tensor) -> Tensor:
-    return grad.lerp_(state["momentum"].lerp_(grad, 0.05 * finite), 0.95)
+def _nesterov(grad: Tensor, state: State, pace: Pace) -> Tensor:
+    momentum = 0.85 + 0.1 * (pace.number / _MOMENTUM_RISE).clamp(max=1)
+    return grad.lerp_(state["momentum"].lerp_(grad.mul_(pace.clip), (1 - momentum) * (pace.clip > 0)), momentum)
 
 
 def _orthogonal(matrices: list[Tensor]) -> list[Tensor]:
@@ -126,12 +142,15 @@ def _orthogonal(matrices: list[Tensor]) -> list[Tensor]:
     x /= torch.linalg.matrix_norm(x, keepdim=True) + 1e-12
     tall = x.shape[-2] > x.shape[-1]
     x = (x.mT if tall else x).to(torch.bfloat16 if x.is_cuda else torch.float32).contiguous()
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(5):
+    # A small matrix has fewer tiny values to raise, and trains better without the first two rounds.
+    for index, (largest, a, b, c) in enumerate(_QUINTICS[2 * (x.shape[-2] <= 256) :]):
         gram = ops.multiply(x, x.mT)
-        polynomial = ops.multiply(gram * c, gram, onto=gram * b)
+        square = ops.multiply(gram, gram)
+        # The square's norm bounds the largest singular value closely, so the first round can use all of its range.
+        s = 1.0 if index else largest / (torch.linalg.matrix_norm(square, keepdim=True) ** 0.25).clamp(min=0.01)
+        polynomial = square.mul_(c * s**4).add_(gram.mul_(b * s**2))
         polynomial.diagonal(0, x.ndim - 2, x.ndim - 1).add_(a)
-        x = ops.multiply(polynomial, x)
+        x = ops.multiply(polynomial.mul_(s), x)
     results = (x.mT if tall else x).reshape(-1, *matrices[0].shape)
     return [matrix.copy_(result) for matrix, result in zip(matrices, results, strict=True)]
 

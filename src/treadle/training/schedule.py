@@ -21,7 +21,7 @@ def default_warmup(steps: int | None) -> int:
 
 def default_batch(context: int, parameters: int, fresh: bool, corpus_tokens: int) -> int:
     """Larger models want larger steps, but a small corpus should still give an epoch fifty of them."""
-    wanted = 4096 * max(1.0, parameters / 5e6) ** 0.75 if fresh else 4096
+    wanted = 2048 * max(1.0, parameters / 5e6) ** 0.85 if fresh else 4096
     return 2 ** round(math.log2(max(1, min(wanted, corpus_tokens / 50) / context)))
 
 
@@ -35,12 +35,14 @@ def default_valid_every(rows: float, batch: int, step_flops: float, steps: int |
 
 
 def pretraining_lr(config: ModelConfig, optimizer: OptimizerName) -> float:
+    if optimizer == "muon" and config.width <= 256:  # whose fewer rounds give a smaller update
+        return 6e-3
     return 2.5e-3 * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
 
 
 def pretraining_adamw_factor(config: ModelConfig) -> float:
     """Beside Muon, tables and norms want a far higher rate. It falls with the width, as AdamW's own does."""
-    return 12 * min(1.0, 256 / config.width) ** 0.5
+    return round(0.03 * min(1.0, 256 / config.width) / pretraining_lr(config, "muon"), 2)
 
 
 def fine_tuning_lr(config: ModelConfig, optimizer: OptimizerName, lora: bool, step_tokens: int, gain: float) -> float:

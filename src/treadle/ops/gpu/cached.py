@@ -8,7 +8,7 @@ from torch import Tensor
 from treadle.ops.gpu.chain import launch, wait_turn
 from treadle.ops.scoring import Scoring
 
-_KEYS = tl.constexpr(64)  # taken at a time
+_KEYS = tl.constexpr(32)  # taken at a time
 _MOST_SHARES = 16
 
 

@@ -16,7 +16,7 @@ from treadle.ops.noise import STRIDE
 from treadle.ops.scoring import Scoring
 
 _LOG2_E, _STRIDE = tl.constexpr(1.4426950408889634), tl.constexpr(STRIDE)
-# Rows, columns, warps and stages: for heads of up to 64, and for wider ones.
+# Rows, columns, warps and stages: for heads of up to 64, and for wider ones. All fit in 99 KB of shared memory.
 _TILES = {
     "forward": ((64, 64, 4, 3), (64, 64, 4, 2)),
     "queries": ((64, 64, 4, 3), (64, 64, 4, 2)),

@@ -7,9 +7,7 @@ from torch import Tensor
 from treadle.ops.gpu.chain import launch, wait_turn
 
 LONGEST_ROW = 2**15  # a program holds whole rows of the matrix in registers
-_HELD = 2**13  # weights that it holds, if its rows are shorter
-_AHEAD = 0
-_MORE: dict[str, int] = {}
+_HELD = 2**12  # weights that it holds, if its rows are shorter
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -17,8 +15,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     width = triton.next_power_of_2(inputs)
     rows, out = max(1, _HELD // width), x.new_empty(1, outputs)
     sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "ROWS": rows, "WIDTH": width, "num_warps": max(4, width // 2048)}
-    sizes["AHEAD"] = min(weight.nbytes, _AHEAD) // (128 * 128 * 16) * 16 if triton.cdiv(outputs, rows) >= 128 else 0
-    sizes |= _MORE
     launch(_linear, (triton.cdiv(outputs, rows),), out, x, weight, bias, **sizes)
     return out
 
@@ -33,19 +29,11 @@ def _linear(
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    AHEAD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     inside = (rows[:, None] < OUTPUTS) & (columns < INPUTS)
     weights = tl.load(weight + rows[:, None] * INPUTS + columns, inside, 0.0, eviction_policy="evict_first")
-    if EARLY and AHEAD > 0:  # noqa: SIM102
-        if tl.program_id(0) < 128:
-            places = weight.to(tl.int64) + (tl.program_id(0) * 128 + tl.arange(0, 128)) * AHEAD
-            sizes = tl.full([128], AHEAD, tl.int32)
-            tl.inline_asm_elementwise(
-                "cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r", [places, sizes], tl.int32, False, 1
-            )
     total = tl.zeros([ROWS], tl.float32)
     if bias is not None:
         total += tl.load(bias + rows, rows < OUTPUTS, 0.0)
