@@ -7,6 +7,7 @@ import families
 import pytest
 import sentencepiece
 import torch
+import transformers
 from families import our_logits, their_logits
 from helpers import PROSE, assert_close, random_model, save_model, small_config
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import treadle
 from treadle import TreadleError
 from treadle.checkpoints import open_checkpoint
+from treadle.checkpoints.locate import locate
 
 IDS = [(7 * i * i + 3) % 101 for i in range(41)]
 
@@ -158,6 +160,29 @@ def test_export_never_overwrites(tmp_path, model_folder):
     (tmp_path / "mine.txt").write_text("mine")
     with pytest.raises(TreadleError, match="already exists"):
         treadle.export(model_folder, tmp_path)
+
+
+def test_an_export_is_as_readable_as_its_config_and_has_the_template_that_it_learnt(tmp_path, model_folder):
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    run = treadle.train(model=model_folder, data=[{"messages": chat}] * 4, steps=1, out=tmp_path / "run")
+    folder = treadle.export(run, tmp_path / "hf")
+    assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    assert theirs.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"] == treadle.load(
+        run
+    ).encode_chat(chat[:1])
+
+
+def test_a_cached_model_counts_only_with_all_that_the_hub_has_for_its_tokenizer(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
+    monkeypatch.setattr("treadle.checkpoints.locate._download", lambda *_: "fetched")
+    folder = treadle.export(model_folder, tmp_path / "models--a--b" / "snapshots" / "c")
+    for name, text in {"refs/main": "c", "trees/c.json": '{"files": {"chat_template.jinja": {}}}'}.items():
+        (path := tmp_path / "models--a--b" / name).parent.mkdir()
+        path.write_text(text)
+    assert locate("a/b") == "fetched"
+    (folder / "chat_template.jinja").touch()
+    assert locate("a/b") == folder
 
 
 def test_a_t5_folder_with_only_spiece_model(tmp_path):

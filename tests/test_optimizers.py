@@ -7,7 +7,7 @@ from treadle.model import Transformer
 from treadle.parallel.pieces import Pieces
 from treadle.parallel.split import Split
 from treadle.settings.training import Schedule
-from treadle.training.optimizers import Optimizer, Pace, plain_adamw
+from treadle.training.optimizers import Optimizer, Pace, _orthogonal, plain_adamw
 
 UP, DOWN = (f"decoder.blocks.0.feed_forward.{name}.weight" for name in ("up", "down"))
 
@@ -33,6 +33,15 @@ def test_muon_s_update_is_nearly_orthogonal(name):
     gains = -u.T @ weight @ v.T
     assert_close(gains, gains.diag().diag(), 1e-3)
     assert gains.diag().min() > 0.65 and gains.diag().max() < 1.25
+
+
+@pytest.mark.parametrize(("size", "smallest"), [(256, 0.05), (300, 0.003)])
+def test_muon_s_rounds_raise_small_singular_values_and_never_overshoot(size, smallest):
+    u, v = (torch.linalg.qr(noise(torch.empty(size, size), seed))[0] for seed in range(2))
+    values = torch.logspace(0, -12, size)
+    gains = (u.T @ _orthogonal([u * values @ v.T])[0] @ v).diag()
+    assert gains.max() < 1.25 and gains[values > smallest].min() > 0.65
+    assert not _orthogonal([torch.zeros(size, size)])[0].any()
 
 
 def test_adafactor_equals_transformers():

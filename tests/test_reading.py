@@ -16,6 +16,7 @@ from treadle import TreadleError
 from treadle.data import sources
 from treadle.data.corpus import LENGTH, PLAIN
 from treadle.data.paths import zstd
+from treadle.data.records import Columns
 from treadle.data.sources import Source
 from treadle.settings.data import Reading
 
@@ -143,6 +144,10 @@ def test_folders_and_globs(read, tmp_path):
         (tmp_path / name).write_text(name)
     assert read("") == ["a.txt", "b.TXT", "deep/c.md"]
     assert read("**/*.md") == ["deep/c.md"]
+
+
+def test_of_several_chat_columns_the_first_that_the_manual_lists_is_used():
+    assert Columns.choose(["conversation", "conversations", "Messages"], Reading()).templates == ("messages",)
 
 
 def test_the_cache_follows_the_content(read, monkeypatch):

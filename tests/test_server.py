@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from serving import eventually, running
 
+import treadle
 from treadle import LanguageModel, TreadleError
 from treadle.evaluation.harness import HarnessModel
 from treadle.server import jobs, serve
@@ -27,6 +29,7 @@ LITE = {  # a body as KoboldAI Lite sends it
     **{"logprobs": False, "presence_penalty": 0, "logit_bias": {}, "quiet": True, "stop_sequence": [], "mirostat": 0},
     **{"mirostat_tau": 5, "use_default_badwordsids": True, "bypass_eos": False, "sampler_seed": 7, "grammar": ""},
     "dry_sequence_breakers": '["\\n", ":"]',
+    "adaptive_target": -0.01,  # as SillyTavern does
 }
 AS_LITE = {
     **{"max_tokens": 48, "min_tokens": 48, "temperature": 0.75, "top_p": 0.92, "top_k": 100, "seed": 7},
@@ -302,17 +305,29 @@ def test_a_key_is_needed_beyond_loopback_and_then_enforced(lm, monkeypatch):
     with pytest.raises(TreadleError, match="--api-key"):
         serve("unread", host="0.0.0.0")
     with running(lm, api_key="secret") as url:
-        assert [httpx.get(url + path).status_code for path in ("/", "/health", "/v1/models", "/api/v1/model")] == [
-            200,
-            200,
-            401,
-            401,
-        ]
+        statuses = {"/": 200, "/health": 200, "/v1/models": 401, "/api/v1/config/max_length": 401}
+        assert {path: httpx.get(url + path).status_code for path in statuses} == statuses
+        assert httpx.get(f"{url}/api/v1/model").json() == {"result": "treadle/protected-model"}
         with pytest.raises(openai.AuthenticationError):
             openai.OpenAI(base_url=f"{url}/v1", api_key="wrong").models.list()
-        assert openai.OpenAI(base_url=f"{url}/v1", api_key="secret").models.list().data
+        assert openai.OpenAI(base_url=f"{url}/v1", api_key="secret").models.retrieve("a/b").id == "small"
 
 
 def test_a_port_in_use_is_named_before_the_model_is_read(url):
     with pytest.raises(TreadleError, match="Cannot listen"):
         serve("unread", port=httpx.URL(url).port)
+
+
+def test_serving_from_within_an_event_loop_as_in_a_notebook(model_folder, monkeypatch):
+    ticks = []
+
+    async def stop_at_once(server, _):
+        ticks.append(server.started)
+        return True
+
+    async def cell():
+        treadle.serve(model_folder, port=0)
+
+    monkeypatch.setattr("uvicorn.Server.on_tick", stop_at_once)
+    asyncio.run(cell())
+    assert ticks == [True]

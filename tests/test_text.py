@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, processors
 
 from treadle import LanguageModel, TreadleError
 from treadle.text import Roles, Tokenizer
-from treadle.text.chat import chat_example, chat_prompt, stopping_after_replies
+from treadle.text.chat import chat_example, chat_prompt, for_conversations
 from treadle.text.files import write_tokenizer
 from treadle.text.stream import TextStream
 
@@ -116,5 +116,5 @@ def test_a_chat_prompt_opens_as_training_examples_do(llama_like):
 
 
 def test_training_on_chats_stops_where_the_template_ends_a_reply(tokenizer):
-    chatty = stopping_after_replies(with_template(tokenizer, CHAT_ML))
+    chatty = for_conversations(with_template(tokenizer, CHAT_ML))
     assert [chatty.spelling(each) for each in chatty.roles.stops] == ["<|endoftext|>", "<|im_end|>"]

@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import families
+import numpy as np
 import pytest
 import torch
 from helpers import PROSE, SMALL_SHAPE, assert_close, assert_same_run, metrics_of, weights_of
@@ -14,11 +15,13 @@ import treadle
 from treadle import TreadleError
 from treadle.checkpoints import open_checkpoint
 from treadle.checkpoints.locate import locate
+from treadle.data.corpus import Corpus
 from treadle.model import Transformer
 from treadle.model.weights import assign
 from treadle.text.files import write_tokenizer
 from treadle.training import reports
 from treadle.training.folder import RunFolder
+from treadle.training.neighbours import neighbour_embeddings
 from treadle.training.step import Trainer
 
 EXPERTS = {**SMALL_SHAPE, "positions": "t5", "attention": ["window", "global"], "window": 8, "experts": {"count": 3}}
@@ -347,3 +350,14 @@ def test_mistakes_are_refused_before_the_folder_is_made(train, tmp_path, changes
 def test_a_checkpoint_cannot_gain_or_lose_an_encoder(train, model_folder):
     with pytest.raises(TreadleError, match="cannot become encoder-decoder"):
         train(model=model_folder, arch="encoder-decoder")
+
+
+def test_tokens_with_the_same_neighbours_start_near_each_other():
+    random = np.random.default_rng(0)
+    # Each of 0 to 3 is followed by one of 4 to 7, and that by one of 8 to 11. 12 and 13 never occur.
+    ids = (random.integers(4, size=(3000, 3)) + np.array([0, 4, 8])).ravel()
+    corpus = Corpus([ids], [None], np.array([[0, 0, len(ids), -1]]), "")
+    rows = neighbour_embeddings(corpus, torch.from_numpy(random.normal(size=(14, 256))).float())
+    likeness, kinds = rows @ rows.T / 256, torch.tensor([0] * 4 + [1] * 4 + [2] * 4 + [3, 4])
+    assert_close(likeness.diag(), torch.ones(14))
+    assert torch.equal(likeness > 0.5, kinds[:, None] == kinds)

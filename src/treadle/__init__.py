@@ -14,10 +14,22 @@ if TYPE_CHECKING:
     from treadle.data.prepare import prepare
     from treadle.evaluation.perplexity import evaluate
     from treadle.language_model import LanguageModel, load
+    from treadle.server import serve
     from treadle.training.run import train
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "LanguageModel", "RunFailed", "TreadleError", "evaluate", "export", "load", "prepare", "train"]
+__all__ = [
+    "Completion",
+    "LanguageModel",
+    "RunFailed",
+    "TreadleError",
+    "evaluate",
+    "export",
+    "load",
+    "prepare",
+    "serve",
+    "train",
+]
 
 _HOMES = {
     "Completion": "completion",
@@ -26,6 +38,7 @@ _HOMES = {
     "export": "checkpoints.export",
     "load": "language_model",
     "prepare": "data.prepare",
+    "serve": "server",
     "train": "training.run",
 }
 

@@ -51,5 +51,5 @@ def needs_extra(name: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise TreadleError(
-            f"This needs the package {error.name}. In treadle's folder, run: pip install '.[{name}]'"
+            f"This needs the package {error.name}. To add it, run: pip install 'treadle[{name}]'"
         ) from None

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Literal
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -19,7 +21,7 @@ from treadle.model import Transformer
 from treadle.settings.fields import parse
 from treadle.settings.loading import Loading, Precision
 from treadle.settings.model import ModelConfig
-from treadle.storage import atomically, new_folder, require_unused
+from treadle.storage import atomically, new_folder, require_unused, write_json
 from treadle.text import Tokenizer
 from treadle.text.files import write_tokenizer
 
@@ -87,7 +89,10 @@ def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Token
             whole = tensors.setdefault(stored.name, torch.empty(stored.shape(tuple(value.shape)), dtype=dtype))
             part = stored.within(whole, config)
             part.copy_(value.view(part.shape))
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    try:
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(str(error)) from None
     closed = config.arch == "encoder-decoder"
     if closed:
         theirs["decoder_start_token_id"] = 0
@@ -97,5 +102,6 @@ def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Token
         starts = ("decoder_start_token_id", "pad_token_id") if closed else ("bos_token_id",)
         theirs.update(dict.fromkeys(starts, roles.start), eos_token_id=roles.end)
         generation = {**dict.fromkeys(starts, roles.start), "eos_token_id": roles.stops}
-        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), encoding="utf-8")
-    (folder / "config.json").write_text(json.dumps(theirs, indent=2), encoding="utf-8")
+        write_json(folder / "generation_config.json", generation)
+    write_json(folder / "config.json", theirs)
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # the library lets only its owner read it

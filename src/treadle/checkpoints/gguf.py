@@ -1,6 +1,5 @@
 """GGUF files, as llama.cpp reads them."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -60,7 +59,7 @@ def gguf_obstacle(config: ModelConfig, family: str, tokenizer: Tokenizer | None)
     }
     for name in (name for name, found in unsupported.items() if found):
         return f"llama.cpp has no place for {name}={getattr(config, name)} in {family}"
-    if tokenizer is None or _splitting_rule(json.loads(tokenizer.backend.to_str())) is None:
+    if tokenizer is None or _splitting_rule(tokenizer.layout()) is None:
         return "llama.cpp has no rule that splits text as this tokenizer does"
     return None
 
@@ -147,7 +146,7 @@ def _splitting_rule(layout: dict[str, Any]) -> str | None:
 def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: int) -> None:
     from gguf import TokenType
 
-    layout, roles = json.loads(tokenizer.backend.to_str()), tokenizer.roles
+    layout, roles = tokenizer.layout(), tokenizer.roles
     pieces, added = layout["model"].get("byte_fallback"), tokenizer.backend.get_added_tokens_decoder()
     merges = [each.split(" ") if isinstance(each, str) else each for each in layout["model"]["merges"]]
     spellings = [tokenizer.spelling(token) or f"[PAD{token}]" for token in range(vocabulary)]
@@ -170,6 +169,8 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: int) -> N
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(roles.start)
     writer.add_eos_token_id(roles.end)
+    if roles.stops[-1] != roles.end:  # the end of a reply
+        writer.add_eot_token_id(roles.stops[-1])
     writer.add_add_bos_token(bool(tokenizer.opening))
     if roles.chat_template:
         writer.add_chat_template(roles.chat_template)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from treadle.checkpoints.tensor_files import WEIGHT_FILES, shard_names, weight_files
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, read_json
 from treadle.text import Tokenizer
 from treadle.text.files import FILES, read_tokenizer
 
@@ -50,12 +50,18 @@ def _cached(name: str, weights: bool) -> Path | None:
 
     repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
     try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        commit = (repository / "refs" / "main").read_text().strip()
+        folder, listing = repository / "snapshots" / commit, repository / "trees" / f"{commit}.json"
         needed = [folder / "config.json", *(weight_files(folder) if weights else [])]
+        if listing.exists():  # of all that the hub has, so a download that was cut short shows
+            offered = read_json(listing).get("files", FILES)
+            wanted = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+            needed += [folder / each for each in (wanted if wanted[0] in offered else FILES) if each in offered]
+        elif not any((folder / each).exists() for each in ("tokenizer.json", "spiece.model", "merges.txt")):
+            return None
     except (OSError, TreadleError):
         return None
-    has_tokenizer = any((folder / each).exists() for each in ("tokenizer.json", "spiece.model", "merges.txt"))
-    return folder if has_tokenizer and all(path.exists() for path in needed) else None
+    return folder if all(path.exists() for path in needed) else None
 
 
 def _download(name: str, weights: bool) -> Path:

@@ -72,10 +72,8 @@ def run_check(model: str, as_json: bool = False, **options: Any) -> None:
         sys.exit(1)
 
 
-def run_serve(model: str, **options: Any) -> None:
-    with needs_extra("serve"):
-        from treadle.server import serve
-    serve(model, **options)
+def run_serve(**options: Any) -> None:
+    treadle.serve(**options)
 
 
 def _refuse(names: set[str], owner: str) -> None:

@@ -24,20 +24,8 @@ else:
 STORE_FILE = "store.json"
 TOKEN_KINDS = (".bin", ".npz")
 _COMPRESSED = (".gz", ".zst", ".zstd")
-_IN_FOLDERS = (
-    ".txt",
-    ".text",
-    ".md",
-    ".rst",
-    "",
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".csv",
-    ".tsv",
-    ".parquet",
-    *TOKEN_KINDS,
-)
+JSON_KINDS, CSV_KINDS = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_IN_FOLDERS = (".txt", ".text", ".md", ".rst", "", ".parquet", *JSON_KINDS, *CSV_KINDS, *TOKEN_KINDS)
 
 
 def kind_of(path: Path) -> str:

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from treadle.data.paths import kind_of, open_text
+from treadle.data.paths import CSV_KINDS, JSON_KINDS, kind_of, open_text
 from treadle.data.records import Columns, Record, Text, interpret, no_such_columns
 from treadle.errors import TreadleError, needs_extra, reading
 from treadle.settings.data import Reading
 from treadle.text.files import END_OF_TEXT
 
 MAX_RECORD = 2**28  # characters in one row of a table
-_JSON_KINDS, _CSV_KINDS = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _PIECE = 2**14  # characters that are tokenised together
 _HEADER_WITHIN = 30  # lines
 _LAST_WORD_BREAK = re.compile(r"(?s).*\S(?=\s\S)")
@@ -32,9 +31,9 @@ def read_records(source: Path | Iterable[Any], how: Reading) -> Iterator[Record]
         yield from _in_pieces(_parquet_rows(source), how)
     else:
         with open_text(source, how.encoding) as file:
-            if kind in _JSON_KINDS:
+            if kind in JSON_KINDS:
                 yield from _in_pieces(_json_rows(file, source), how)
-            elif kind in _CSV_KINDS:
+            elif kind in CSV_KINDS:
                 yield from _in_pieces(_csv_rows(file, source, how), how)
             else:
                 yield from _pieces(iter(lambda: file.read(_PIECE), ""), END_OF_TEXT)
@@ -42,7 +41,7 @@ def read_records(source: Path | Iterable[Any], how: Reading) -> Iterator[Record]
 
 def read_prompts(path: Path) -> list[str]:
     """The lines of a text file, or a table's column called "prompt"."""
-    if kind_of(path) not in (".parquet", *_JSON_KINDS, *_CSV_KINDS):
+    if kind_of(path) not in (".parquet", *JSON_KINDS, *CSV_KINDS):
         with open_text(path, None) as file:
             return [line.removesuffix("\n") for line in file if line.strip()]
     prompts: list[str] = []

@@ -59,7 +59,7 @@ class Columns(NamedTuple):
             templates = tuple(each.replace("\\n", "\n") if _FIELD.search(each) else f"{{{each}}}" for each in asked)
             fields = {_folded(field) for each in templates for field in _FIELD.findall(each)}
             return Columns(templates) if fields <= present else None
-        for name in present.intersection(_CHAT_COLUMNS):
+        for name in (name for name in _CHAT_COLUMNS if name in present):
             return Columns((name,), chat=True)
         for prompt, response in _PAIR_COLUMNS:
             if {prompt, response} <= present:

@@ -17,7 +17,7 @@ from treadle.data.records import Chat, Pair, Record, Text
 from treadle.errors import TreadleError, read_json, reading
 from treadle.storage import FORMAT, check_format
 from treadle.text import Tokenizer
-from treadle.text.chat import chat_example
+from treadle.text.chat import PLAIN_TEMPLATE, chat_example
 
 _BATCH_CHARACTERS = 2**19
 
@@ -78,7 +78,8 @@ def read_store(folder: Path, tokenizer: Tokenizer) -> Corpus:
 
 def framing_of(tokenizer: Tokenizer) -> str:
     """A hash of what else the tokens of pairs and conversations depend on."""
-    return hashlib.sha256(repr((tokenizer.roles.end, tokenizer.roles.chat_template)).encode()).hexdigest()
+    own = None if tokenizer.roles.chat_template == PLAIN_TEMPLATE else tokenizer.roles.chat_template
+    return hashlib.sha256(repr((tokenizer.roles.end, own)).encode()).hexdigest()
 
 
 def _encoded_batches(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[list[_Encoded]]:

@@ -45,9 +45,13 @@ def decoding_on_gpu(x: torch.Tensor) -> bool:
     return tuned_on_gpu(x) and 0 < len(x) <= 64 and not torch.is_grad_enabled()
 
 
+def is_usual_head(width: int) -> bool:
+    return width <= 128 and width % 8 == 0
+
+
 def attends_on_gpu(q: torch.Tensor) -> bool:
-    """The same for attention, whose kernel a compiler calls too. It takes 16 bits, and the usual widths of head."""
-    fits = q.element_size() == 2 and q.shape[2] <= 128 and q.shape[2] % 8 == 0
+    """The same for attention, whose kernel a compiler calls too. It takes 16 bits."""
+    fits = q.element_size() == 2 and is_usual_head(q.shape[2])
     return fits and (q.is_cuda and not torch.version.hip if torch.compiler.is_compiling() else tuned_on_gpu(q))
 
 

@@ -1,8 +1,10 @@
 """Put the routes, the page and the guard together, and listen."""
 
+import asyncio
 import functools
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from treadle.settings.fields import parse, take
 from treadle.settings.serving import Serving
 
 _PAGE = {"/": "index.html", "/pad.js": "pad.js", "/pad.css": "pad.css"}
-_PUBLIC = {"/health", "/api/extra/version", *_PAGE}
+_PUBLIC = {"/health", "/api/extra/version", "/api/v1/info/version", "/api/v1/model", *_PAGE}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
@@ -49,7 +51,21 @@ def serve(model: str | os.PathLike[str], **options: Any) -> None:
         host = f"[{settings.host}]" if family == socket.AF_INET6 else settings.host
         note(f"Serving {name} at http://{host}:{listener.getsockname()[1]}")
         config = uvicorn.Config(create_app(lm, name, settings), log_level="warning", timeout_graceful_shutdown=2)
-        uvicorn.Server(config).run([listener])
+        _run(uvicorn.Server(config), listener)
+
+
+def _run(server: uvicorn.Server, listener: socket.socket) -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook has an event loop in this thread already
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(server.run, [listener]).result()
+            finally:
+                server.should_exit = True
+    server.run([listener])
 
 
 def create_app(lm: LanguageModel, name: str, settings: Serving) -> FastAPI:

@@ -40,7 +40,7 @@ def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> API
 
         router.get(path)(answer)
 
-    constant("/v1/model", {"result": name})
+    constant("/v1/model", {"result": "treadle/protected-model" if protected else name})  # asked without a key
     constant("/v1/info/version", {"result": _API_VERSION})
     constant("/extra/version", {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": protected})
     constant("/v1/config/max_context_length", {"value": lm.context})

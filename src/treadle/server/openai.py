@@ -26,10 +26,16 @@ Json = dict[str, Any]
 def routes(lm: LanguageModel, name: str, worker: Worker) -> APIRouter:
     router, started = APIRouter(prefix="/v1"), int(time.time())
 
+    model: Json = {"id": name, "object": "model", "created": started, "owned_by": "treadle"}
+    model |= {"context": lm.context, "can_infill": lm.can_infill}
+
     @router.get("/models")
     async def models() -> Json:
-        model = {"id": name, "object": "model", "created": started, "owned_by": "treadle"}
-        return {"object": "list", "data": [{**model, "context": lm.context, "can_infill": lm.can_infill}]}
+        return {"object": "list", "data": [model]}
+
+    @router.get("/models/{_:path}")
+    async def one_model() -> Json:
+        return model
 
     async def answer(request: Request, kind: Callable[[LanguageModel, Body], _Completions]) -> Response:
         body = await read_body(request)

@@ -51,7 +51,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {  # each with the values that leave it o
     **dict.fromkeys(("images", "audio", "tools", "functions", "render_special", "rep_pen_decay"), _EMPTY),
     **dict.fromkeys(("use_story", "use_memory", "use_authors_note", "use_world_info"), _EMPTY),
     **dict.fromkeys(("beams", "num_beams", "best_of", "guidance_scale", "encoder_repetition_penalty"), (0, 1)),
-    "adaptive_target": (0, -1),
+    "adaptive_target": (0, -0.01, -1),
     "cache": (True,),
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),

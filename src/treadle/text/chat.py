@@ -46,13 +46,14 @@ def chat_example(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], l
     return ids[:length], scored[:length]
 
 
-def stopping_after_replies(tokenizer: Tokenizer) -> Tokenizer:
-    """A copy that also stops at the token which ends a reply. A base model's files do not name that one."""
+def for_conversations(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that names its template, and stops where that ends a reply. A base model's files may do neither."""
     stops, exchange = tokenizer.roles.stops, [{"role": role, "content": "a"} for role in ("user", "assistant")]
     with contextlib.suppress(TreadleError):  # then no conversation can be trained on either
         last = chat_example(tokenizer, exchange)[0][-1]
         stops += (last,) if last in tokenizer.controls and last not in stops else ()
-    return Tokenizer(tokenizer.backend, replace(tokenizer.roles, stops=stops))
+    template = tokenizer.roles.chat_template or PLAIN_TEMPLATE
+    return Tokenizer(tokenizer.backend, replace(tokenizer.roles, stops=stops, chat_template=template))
 
 
 def _encode(
@@ -97,6 +98,8 @@ def _render(tokenizer: Tokenizer, messages: Messages, generation_prompt: bool) -
     try:
         return _compiled(roles.chat_template or PLAIN_TEMPLATE).render(
             messages=messages,
+            tools=None,
+            documents=None,
             add_generation_prompt=generation_prompt,
             bos_token=tokenizer.spelling(roles.start),
             eos_token=tokenizer.spelling(roles.end),

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -107,18 +108,22 @@ class Tokenizer:
             found.append(token)
         return found
 
+    def layout(self) -> dict[str, Any]:
+        """The content of its tokenizer.json, which says more than the library's objects do."""
+        return json.loads(self.backend.to_str())
+
     @functools.cached_property
     def unknown(self) -> int | None:
         """The id that stands for text outside the vocabulary. Byte-level tokenizers have none."""
         model = self.backend.model
         if isinstance(model, tokenizers.models.Unigram):
-            return json.loads(self.backend.to_str())["model"]["unk_id"]
+            return self.layout()["model"]["unk_id"]
         return model.unk_token and self.backend.token_to_id(model.unk_token)
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
         """The bytes of UTF-8 that each token stands for. Decoding cannot tell, since tokens split characters."""
-        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.backend.to_str())["decoder"])
+        byte_level = '"ByteLevel"' in json.dumps(self.layout()["decoder"])
         added = self.backend.get_added_tokens_decoder()
 
         def length(token: int) -> int:
@@ -134,7 +139,7 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of all that decides how plain text is encoded. Adding control tokens leaves it alone."""
-        layout = json.loads(self.backend.to_str())
+        layout = self.layout()
         added = [(each["id"], each["content"]) for each in layout["added_tokens"] if not each["special"]]
         model = [layout["model"].get(key) for key in ("vocab", "merges")]
         return hashlib.sha256(
@@ -159,7 +164,7 @@ class Tokenizer:
         backend = self.backend
         if isinstance(backend.model, tokenizers.models.Unigram):
             # T5's control tokens are also pieces of the model, which would match them. Respell them there.
-            layout = json.loads(backend.to_str())
+            layout = self.layout()
             for token, piece in enumerate(layout["model"]["vocab"]):
                 if token in self.controls:
                     piece[0] = f"\ufdd0 {token}"

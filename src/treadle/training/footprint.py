@@ -22,7 +22,8 @@ def updates_early(optimizer: OptimizerName, plan: Plan, batch: int, split: Split
 class Footprint:
     """Of the first stage of a pipeline, which needs the most. Counts are of fp32 numbers until the end."""
 
-    def __init__(self, setup: Setup, split: Split, on_cpu: bool) -> None:
+    def __init__(self, setup: Setup, split: Split, on_cpu: bool, gpu_attention: bool) -> None:
+        self._gpu_attention = gpu_attention
         self._setup, self._split, self._on_cpu, config = setup, split, on_cpu, setup.config
         model, trained = setup.shapes_only()
         self._shapes = {name: shape for name, shape in model.shapes().items() if not split.holding(name, config.layers)}
@@ -102,7 +103,7 @@ class Footprint:
         normed = width * (1 + size + plain * (1 + size))
         queries, keys = normed + inner * (2 + config.qk_norm + 2 * plain), kv * (2 + config.qk_norm * (1 + 2 * plain))
         hiddens = 2 + config.gated * (1 + plain) + bool(config.dropout.hidden and (plain or plan.compile))
-        hiddens -= bool(plan.compile and config.activation == "relu")  # whose output tells its slope
+        hiddens -= bool(plan.compile and config.activation == "relu" and not config.gated)  # its output is enough
         per_hidden = size * hiddens / parts
         kept, working = 3.0 * tokens * width, 0.0
         for layer in range(layers):
@@ -113,10 +114,10 @@ class Footprint:
             kept += tokens * width if is_recomputed(layer, plan.recompute or 0) else whole
             working = max(working, tokens * (per_hidden * hidden + 2 * width) + (whole if plan.recompute == 1 else 0))
         sparse = any(Pattern.of(config, layer).kind >= FIXED for layer in range(layers))
-        if self._on_cpu or size == 1:
-            blockwise = plain or plan.padded
-        else:
+        if self._gpu_attention:
             blockwise = sparse and (not plan.compile or config.dropout.attention > 0)
+        else:
+            blockwise = plain or bool(plan.padded)
         if blockwise:  # a block of attention logits, with its masks
             context = self._setup.objective.limits.context
             queries_at_once = tokens * min(1, 512 / context) if plan.padded else min(context, 1024)

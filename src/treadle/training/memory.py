@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from treadle.errors import TreadleError
+from treadle.ops.dispatch import is_usual_head
 from treadle.ops.memory import available_memory
 from treadle.parallel.split import Split
 from treadle.settings.training import OptimizerName, Plan, parse_size
@@ -42,7 +43,7 @@ def plan_memory(setup: Setup, hardware: Hardware, steps: int | None, earlier: Pl
     """`earlier` is the plan of the run being resumed, which is kept if it fits so that the bits stay the same."""
     settings, split, on_cpu = setup.settings, setup.split, hardware.device.type == "cpu"
     base, budget = _room(setup, hardware, split)
-    footprint = Footprint(setup, split, on_cpu)
+    footprint = Footprint(setup, split, on_cpu, _fuses_attention(setup, hardware))
     usual: OptimizerName = "muon" if is_fresh(settings) else "adamw"
     optimizers: list[OptimizerName] = [settings.optimizer] if settings.optimizer else [usual, "adafactor"]
     fixed = _shapes_and_compiling(setup, hardware, split, steps)
@@ -86,6 +87,10 @@ def _room(setup: Setup, hardware: Hardware, split: Split) -> tuple[int, int]:
     return _DEVICE_RUNTIME, given or torch.accelerator.get_memory_info()[0] + unused
 
 
+def _fuses_attention(setup: Setup, hardware: Hardware) -> bool:
+    return hardware.compiles and setup.settings.precision == "bf16" and is_usual_head(setup.config.head_width)
+
+
 def _shapes_and_compiling(setup: Setup, hardware: Hardware, split: Split, steps: int | None) -> dict[str, bool]:
     """Compiling is the default where it has been seen to work, and the run is long enough to repay it."""
     settings, config = setup.settings, setup.config
@@ -93,10 +98,10 @@ def _shapes_and_compiling(setup: Setup, hardware: Hardware, split: Split, steps:
     # It is taken to save a quarter of a step on a fast card, or a millisecond of launches in each layer.
     saved = max(flops / 1.2e15, 1e-3 * (config.layers + config.encoder_layers))
     repaid = (steps * saved if steps else 60 * (settings.minutes or 0) / 4) >= _COMPILING_SECONDS
-    seen = settings.precision == "bf16" and split.tensor == split.pipeline == 1
+    seen = _fuses_attention(setup, hardware) and split.tensor == split.pipeline == 1
     groups = not config.experts.count or not (config.width % 8 or config.expert_hidden % 8 or (settings.lora or 0) % 8)
     return {
-        "compile": hardware.compiles and repaid and seen and groups,
+        "compile": repaid and seen and groups,
         "padded": hardware.device.type not in ("cpu", "cuda", "mps"),
     }
 

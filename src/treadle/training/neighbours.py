@@ -28,9 +28,10 @@ def neighbour_embeddings(corpus: Corpus, noise: Tensor) -> Tensor:
         surprise = np.log1p(seen / (counts[rows] * counts[columns] / len(ids) + 1)).astype(np.float32)
         bags, starts, weights = map(torch.from_numpy, (columns, rows.searchsorted(np.arange(vocabulary)), surprise))
         sums += F.embedding_bag(bags, directions, starts, mode="sum", per_sample_weights=weights)
-    sums = F.normalize(sums - torch.from_numpy(np.average(sums.numpy(), 0, counts + 1)).float())
-    rare = torch.from_numpy(counts == 0)[:, None]  # such as sentinels, which must still differ
-    return F.normalize(torch.where(rare, noise, sums - sums.mean(0)) + noise / 6) * noise.shape[1] ** 0.5
+    del directions
+    F.normalize(sums.sub_(torch.from_numpy(counts + 1).float() @ sums / (len(ids) + vocabulary)), out=sums)
+    sums.sub_(sums.mean(0)).mul_(torch.from_numpy(counts > 0)[:, None])  # so a token never seen is all noise
+    return F.normalize(sums.add_(noise, alpha=1 / 6), out=sums).mul_(noise.shape[1] ** 0.5)
 
 
 def _sample(corpus: Corpus) -> np.ndarray:

@@ -12,7 +12,7 @@ from treadle.console import printable
 from treadle.data.corpus import LENGTH
 from treadle.data.objectives import PAIR
 from treadle.errors import TreadleError
-from treadle.language_model import LanguageModel
+from treadle.language_model import GAP, LanguageModel
 from treadle.model import Transformer
 from treadle.storage import atomically
 from treadle.training.folder import RunFolder
@@ -110,8 +110,8 @@ def draw_sample(setup: Setup, model: Transformer, cache: bool) -> str:
         if text is None:
             prompt = example.prompt.tolist()
             return f"{lm.decode(prompt)}\n→ {lm.generate(prompt, **options).text}"
-        if "<gap>" in text or (setup.settings.objective == "span" and not setup.corpus.is_pair.all()):
-            return lm.infill(text if "<gap>" in text else f"{text} <gap>", **options).text
+        if GAP in text or (setup.settings.objective == "span" and not setup.corpus.is_pair.all()):
+            return lm.infill(text if GAP in text else f"{text} {GAP}", **options).text
         return text + lm.generate(text, **options).text
     except TreadleError as error:  # no reason to end a run
         return f"[{error}]"

@@ -28,7 +28,7 @@ from treadle.settings.objectives import MIXTURES, ObjectiveName
 from treadle.settings.presets import PRESETS
 from treadle.settings.training import TrainSettings
 from treadle.text import Tokenizer
-from treadle.text.chat import stopping_after_replies
+from treadle.text.chat import for_conversations
 from treadle.text.files import PAD
 from treadle.training import schedule
 
@@ -209,7 +209,7 @@ def _objective(
     assert settings.objective and settings.arch
     arch, target_context = settings.arch, settings.target_context
     if corpus.is_pair.any():
-        tokenizer = stopping_after_replies(tokenizer)
+        tokenizer = for_conversations(tokenizer)
         target_context = target_context or (context if arch == "encoder-decoder" else None)
 
     def objective(denoisers: Any, tokenizer: Tokenizer) -> Objective:
