@@ -62,7 +62,10 @@ def export(
 
 def nearest_family(config: ModelConfig, preferred: str | None) -> Family:
     """The one that the model came from if it still fits, else the one with the fewest obstacles."""
-    return min(FAMILIES.values(), key=lambda family: (len(family.obstacles(config)), family.name != preferred))
+    found = {family.name: family.obstacles(config) for family in FAMILIES.values()}
+    return min(
+        FAMILIES.values(), key=lambda each: ("arch" in found[each.name], len(found[each.name]), each.name != preferred)
+    )
 
 
 def obstacles(config: ModelConfig, preferred: str | None, tokenizer: Tokenizer | None) -> dict[Format, str | None]:

@@ -19,7 +19,7 @@ from treadle.model import Transformer
 from treadle.model.transformer import Block
 from treadle.model.weights import assign
 from treadle.parallel.split import Split, cut_along, is_added_once, sees_only_a_part
-from treadle.parallel.team import TIMEOUT
+from treadle.parallel.team import wait_patiently
 
 _AXES = ("pipeline", "data", "tensor")  # neighbouring ranks split tensors, which takes the fastest links
 
@@ -36,8 +36,8 @@ class Pieces:
         if split.processes > 1 or split.shard:
             sizes = tuple(getattr(split, axis) for axis in _AXES)
             self._mesh = dist.device_mesh.init_device_mesh(device.type, sizes, mesh_dim_names=_AXES)
-            for group in self._mesh.get_all_groups():  # which would give up after half an hour
-                dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)
+            for group in self._mesh.get_all_groups():
+                wait_patiently(group)
             self.place = {axis: self._mesh.get_local_rank(axis) for axis in _AXES}
         if split.tensor > 1:
             from treadle.parallel.tensor import split_tensors

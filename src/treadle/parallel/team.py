@@ -13,7 +13,12 @@ import torch.distributed as dist
 from treadle.parallel.launchers import Seat
 
 T = TypeVar("T")
-TIMEOUT = datetime.timedelta(days=7)  # the watchdog judges waiting; the first process may take hours to tokenise
+_TIMEOUT = datetime.timedelta(days=7)  # the watchdog judges waiting; the first process may take hours to tokenise
+
+
+def wait_patiently(group: dist.ProcessGroup) -> None:
+    """A mesh's groups would give up after half an hour. Up to PyTorch 2.13 the function is private."""
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(_TIMEOUT, group)
 
 
 class Team(NamedTuple):
@@ -42,7 +47,7 @@ class Team(NamedTuple):
             torch.set_num_threads(max(1, torch.get_num_threads() // seat.local_size))
         store = dist.HashStore() if seat.size == 1 else _unused_store(seat)
         backend = ",".join(f"{kind}:{name}" for kind, name in backends.items())
-        dist.init_process_group(backend, timeout=TIMEOUT, world_size=seat.size, rank=seat.rank, store=store)
+        dist.init_process_group(backend, timeout=_TIMEOUT, world_size=seat.size, rank=seat.rank, store=store)
         try:
             yield
             self.meet()
@@ -88,10 +93,10 @@ def _unused_store(seat: Seat) -> dist.Store:
 
     An attempt begins once every rank has claimed its seat, and a seat can be claimed once. So none joins an old one.
     """
-    store, _, _ = next(dist.rendezvous(seat.meeting, seat.rank, seat.size, timeout=TIMEOUT))
+    store, _, _ = next(dist.rendezvous(seat.meeting, seat.rank, seat.size, timeout=_TIMEOUT))
     attempt = 0 if seat.rank else store.add("attempt", 1)
     if seat.rank == 0:
-        store.wait([f"{attempt}/seat {rank}" for rank in range(1, seat.size)], TIMEOUT)
+        store.wait([f"{attempt}/seat {rank}" for rank in range(1, seat.size)], _TIMEOUT)
         store.set(f"{attempt}/begun", "")
     while not store.check([f"{attempt}/begun"]):
         newest = store.add("attempt", 0)

@@ -34,13 +34,17 @@ def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -
     formats = " and ".join(name for name, obstacle in exports.items() if not obstacle)
     return [
         f"Model    {settings.model}: {settings.arch}, {setup.parameters / 1e6:,.1f}M parameters{lora}, on {device}",
-        f"Data     {corpus.tokens:,} tokens in {len(corpus.documents):,} documents{_data_warnings(setup)}",
+        f"Data     {corpus.tokens:,} tokens in {_counted(len(corpus.documents), 'document')}{_data_warnings(setup)}",
         f"Training {task}, {length} of {settings.batch} x {row} tokens, "
         f"{settings.optimizer} at {settings.lr:.3g}, seed {settings.seed}",
-        f"Memory   {gibibytes(memory.peak)} at most{each}: {plan.micro_batch} rows at a time, "
+        f"Memory   {gibibytes(memory.peak)} at most{each}: {_counted(plan.micro_batch or 1, 'row')} at a time, "
         f"{plan.recompute:.0%} of layers recomputed{', compiled' * bool(plan.compile)}",
         f"Export   {formats or 'to no other format: ' + str(exports['hf'])}",
     ]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _data_warnings(setup: Setup) -> str:

@@ -160,7 +160,9 @@ def _with_optimizer(setup: Setup, memory: MemoryPlan, steps: int | None) -> Setu
     else:
         gain = float(origin.files[origin.places["decoder.norm.weight"].name].float().abs().mean())
         tokens = (settings.batch or 1) * (settings.context or 1)
-        usual_lr = schedule.fine_tuning_lr(setup.config, memory.optimizer, bool(settings.lora), tokens, gain)
+        usual_lr = schedule.fine_tuning_lr(
+            setup.config, memory.optimizer, bool(settings.lora), tokens, gain, not origin.family
+        )
     warmup = schedule.default_warmup(steps) if settings.schedule.warmup is None else settings.schedule.warmup
     settings = replace(
         settings,

@@ -45,11 +45,17 @@ def pretraining_adamw_factor(config: ModelConfig) -> float:
     return round(0.03 * min(1.0, 256 / config.width) / pretraining_lr(config, "muon"), 2)
 
 
-def fine_tuning_lr(config: ModelConfig, optimizer: OptimizerName, lora: bool, step_tokens: int, gain: float) -> float:
+def fine_tuning_lr(
+    config: ModelConfig, optimizer: OptimizerName, lora: bool, step_tokens: int, gain: float, from_preset: bool
+) -> float:
     """`gain` is the last norm's mean weight. The larger it is, the further a step moves the logits; Pythia's is 11."""
     rate = 1.5e-4 * min(1.0, 768 / config.width) * (2 / max(2.0, gain)) ** 1.5
+    if from_preset:  # whose rate in pretraining we know
+        rate = min(1e-3, pretraining_lr(config, "adamw") / 3)
     if optimizer != "adafactor":  # small steps are noisy, and Adafactor's clipping already allows for that
         rate *= min(1.0, step_tokens / 2048) ** 0.5
-    if not config.scale_attention and config.positions == "t5":  # T5's weights are far larger than others'
+    if (
+        not (from_preset or config.scale_attention) and config.positions == "t5"
+    ):  # T5's weights are far larger than others'
         rate *= 3
     return min(1e-3, 6 * rate) if lora else rate
