@@ -16,7 +16,7 @@ def main():
         ).valid_loss
 
     before = loss("adafactor", 0, steps=1)
-    results = {f"adamw at {lr:g}": loss("adamw", lr) for lr in (5e-5, 1.5e-4, 4.5e-4)}
+    results = {f"adamw at {lr:g}": loss("adamw", lr) for lr in (1.25e-5, 3.75e-5, 1.1e-4)}
     best = before - min(results.values())
     results = {"before": before, **results, "adafactor": loss("adafactor", None)}
     row = table("Optimizer", "Held-out loss", "Share of the best gain")

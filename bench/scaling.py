@@ -58,9 +58,7 @@ def saving_share(args):
     return len(spent), sum(spent) / (60 * args.minutes)
 
 
-def main():
-    args = arguments(__doc__, repeats=3, minutes=3.0)
-    run(args, "tiny", 2, [])  # fills the caches
+def splits(args):
     rounds = [
         {name: run(args, "tiny", 7, flags, OMP_NUM_THREADS="1") for name, flags in SPLITS.items()}
         for _ in range(args.repeats)
@@ -79,11 +77,35 @@ def main():
     )
     for name, (rate, first, _, peak, loss) in results.items():
         row(name, rate, f"{rate / results['one process'][0]:.2f}x", first, peak, f"{loss:.4f}")
+
+
+def batches(args):
+    row = table("Rows in a step", "Data parallel, against one process")
+    for batch in ("16", "32"):
+        rates = [
+            [run(args, "tiny", 6, ["--batch", batch, "--procs", procs], OMP_NUM_THREADS="1")[0] for procs in "12"]
+            for _ in range(args.repeats)
+        ]
+        row(batch, f"{statistics.median(two / one for one, two in rates):.2f}x")
+
+
+def launch(args):
     row = table("All cores, one process", "Launch to the first step's end (s)", "A step (s)")
     for model, flags in (("tiny", []), (GPT2, ["--batch", "1"])):
         row(model, *[run(args, model, 3, flags) for _ in range(2)][1][1:3])
+
+
+def saving(args):
     count, share = saving_share(args)
     print(f"\n{count} checkpoints took {share:.2%} of a default run of {args.minutes:g} minutes.")
+
+
+def main():
+    parts = {each.__name__: each for each in (splits, batches, launch, saving)}
+    args = arguments(__doc__, rows=parts, repeats=3, minutes=3.0)
+    run(args, "tiny", 2, [])  # fills the caches
+    for name in args.rows:
+        parts[name](args)
 
 
 if __name__ == "__main__":

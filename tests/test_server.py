@@ -319,15 +319,14 @@ def test_a_port_in_use_is_named_before_the_model_is_read(url):
 
 
 def test_serving_from_within_an_event_loop_as_in_a_notebook(model_folder, monkeypatch):
-    ticks = []
+    started = []
 
-    async def stop_at_once(server, _):
-        ticks.append(server.started)
-        return True
+    async def stop_at_once(server):
+        started.append(server.started)
 
     async def cell():
         treadle.serve(model_folder, port=0)
 
-    monkeypatch.setattr("uvicorn.Server.on_tick", stop_at_once)
+    monkeypatch.setattr("uvicorn.Server.main_loop", stop_at_once)
     asyncio.run(cell())
-    assert ticks == [True]
+    assert started == [True]
