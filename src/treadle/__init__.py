@@ -14,22 +14,11 @@ if TYPE_CHECKING:
     from treadle.data.prepare import prepare
     from treadle.evaluation.perplexity import evaluate
     from treadle.language_model import LanguageModel, load
-    from treadle.server import serve
+    from treadle.server import serve as serve  # not in __all__, since it needs an extra
     from treadle.training.run import train
 
 __version__ = "0.1.0"
-__all__ = [
-    "Completion",
-    "LanguageModel",
-    "RunFailed",
-    "TreadleError",
-    "evaluate",
-    "export",
-    "load",
-    "prepare",
-    "serve",
-    "train",
-]
+__all__ = ["Completion", "LanguageModel", "RunFailed", "TreadleError", "evaluate", "export", "load", "prepare", "train"]
 
 _HOMES = {
     "Completion": "completion",

@@ -35,6 +35,11 @@ def runs_triton(device: torch.device) -> bool:
     return bool(importlib.util.find_spec("triton") and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))))
 
 
+@functools.cache
+def is_hopper_or_newer(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 def peak_flops(device: torch.device) -> float | None:
     """The maker's figure for dense bf16 products, for the cards that we know."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""

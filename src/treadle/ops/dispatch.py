@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from treadle.ops.cpu import tape
-from treadle.ops.devices import runs_triton
+from treadle.ops.devices import is_hopper_or_newer, runs_triton
 
 _portable = contextvars.ContextVar("portable", default=False)
 
@@ -51,8 +51,11 @@ def is_usual_head(width: int) -> bool:
 
 def attends_on_gpu(q: torch.Tensor) -> bool:
     """The same for attention, whose kernel a compiler calls too. It takes 16 bits."""
-    fits = q.element_size() == 2 and is_usual_head(q.shape[2])
-    return fits and (q.is_cuda and not torch.version.hip if torch.compiler.is_compiling() else tuned_on_gpu(q))
+    if q.element_size() != 2 or not is_usual_head(q.shape[2]):
+        return False
+    if torch.compiler.is_compiling():
+        return q.is_cuda and not torch.version.hip
+    return tuned_on_gpu(q) and is_hopper_or_newer(q.device)  # on older cards it runs out of registers
 
 
 def gpu_kernels() -> Any:

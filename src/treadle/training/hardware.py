@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from treadle.errors import TreadleError
-from treadle.ops.devices import pick_device, runs_triton
+from treadle.ops.devices import is_hopper_or_newer, pick_device, runs_triton
 from treadle.parallel.launchers import Seat
 from treadle.settings.training import TrainSettings
 
@@ -24,7 +24,9 @@ class Hardware(NamedTuple):
 
     @property
     def compiles(self) -> bool:
-        return self.device.type == "cuda" and (self.imagined or runs_triton(self.device))
+        return self.device.type == "cuda" and (
+            self.imagined or (runs_triton(self.device) and is_hopper_or_newer(self.device))
+        )
 
 
 def find_hardware(settings: TrainSettings, seat: Seat | None) -> Hardware:

@@ -5,13 +5,14 @@ has ended (programmatic dependent launch), so weights stream in while the small 
 Until a kernel has called `wait_turn`, it may read only weights, and write nothing.
 """
 
-import functools
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from treadle.ops.devices import is_hopper_or_newer
 
 
 @triton.jit
@@ -22,11 +23,6 @@ def wait_turn(EARLY: tl.constexpr) -> None:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: Any, **options: Any) -> None:
-    early = _starts_early(first.device)
+    early = is_hopper_or_newer(first.device)
     with torch.cuda.device_of(first):
         kernel[grid](first, *arguments, EARLY=early, launch_pdl=early, **options)
-
-
-@functools.cache
-def _starts_early(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (9, 0)
