@@ -1,6 +1,7 @@
 """Takes two steps under a split, in each of its processes, and keeps the whole gradients."""
 
 import gc
+import os
 import re
 from pathlib import Path
 
@@ -50,6 +51,7 @@ def in_one_process(rank, split, cases, folder):
         results = {name: two_steps(options, split) for name, options in cases.items()}
     if rank == 0:
         torch.save(results, folder / "results.pt")
+    os._exit(0)  # as a run's workers end, without tearing down the interpreter under gloo's threads
 
 
 def peak_of_loading(rank, split, options, folder):
@@ -65,3 +67,4 @@ def peak_of_loading(rank, split, options, folder):
         before = resident("VmRSS")
         restore(setup, split, CPU, None)
         (folder / f"peak-{rank}").write_text(str(resident("VmHWM") - before))
+    os._exit(0)
