@@ -22,9 +22,8 @@ class Scoring(NamedTuple):
 
 def bias_at(bias: Tensor, distances: Tensor) -> Tensor:
     radius = bias.shape[1] // 2
-    return F.embedding(distances.clamp(-radius, radius) + radius, bias.T).movedim(
-        -1, 0
-    )  # indexing is slow to differentiate
+    columns = distances.clamp(-radius, radius) + radius
+    return F.embedding(columns, bias.T).movedim(-1, 0)  # indexing is slow to differentiate
 
 
 def weigh(

@@ -54,7 +54,7 @@ class Loop:
         self._saver, self._peak_flops = Saver(folder, setup, team.is_first), peak_flops(device)
         context = setup.objective.limits.context
         self._valid_rows = sum(map(token_count, setup.valid)) / context
-        self._step_flops = 6 * setup.parameters * self._batch * context / setup.split.processes * (device.type != "cpu")
+        self._step_flops = setup.step_flops * (device.type != "cpu")
         self._step_seconds: list[float] = []
         self._skipped_in_a_row = self._stop = 0
 

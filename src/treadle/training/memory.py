@@ -94,9 +94,8 @@ def _fuses_attention(setup: Setup, hardware: Hardware) -> bool:
 def _shapes_and_compiling(setup: Setup, hardware: Hardware, split: Split, steps: int | None) -> dict[str, bool]:
     """Compiling is the default where it has been seen to work, and the run is long enough to repay it."""
     settings, config = setup.settings, setup.config
-    flops = setup.parameters * 6.0 * (settings.batch or 1) * (settings.context or 1) / split.processes
     # It is taken to save a quarter of a step on a fast card, or a millisecond of launches in each layer.
-    saved = max(flops / 1.2e15, 1e-3 * (config.layers + config.encoder_layers))
+    saved = max(setup.step_flops / 1.2e15, 1e-3 * (config.layers + config.encoder_layers))
     repaid = (steps * saved if steps else 60 * (settings.minutes or 0) / 4) >= _COMPILING_SECONDS
     seen = _fuses_attention(setup, hardware) and split.tensor == split.pipeline == 1
     groups = not config.experts.count or not (config.width % 8 or config.expert_hidden % 8 or (settings.lora or 0) % 8)

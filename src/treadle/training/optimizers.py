@@ -26,6 +26,7 @@ _QUINTICS = (
     (1.9, 3.2858, -2.3681, 0.4645),
     (1.5, 2.3465, -1.7098, 0.4232),
 )
+SMALL_SIDE = 256  # up to here a matrix has few tiny values to raise, and trains better without the first two rounds
 STACKED = 2**26  # elements of Muon's matrices that an accelerator takes at once
 
 
@@ -142,8 +143,7 @@ def _orthogonal(matrices: list[Tensor]) -> list[Tensor]:
     x /= torch.linalg.matrix_norm(x, keepdim=True) + 1e-12
     tall = x.shape[-2] > x.shape[-1]
     x = (x.mT if tall else x).to(torch.bfloat16 if x.is_cuda else torch.float32).contiguous()
-    # A small matrix has fewer tiny values to raise, and trains better without the first two rounds.
-    for index, (largest, a, b, c) in enumerate(_QUINTICS[2 * (x.shape[-2] <= 256) :]):
+    for index, (largest, a, b, c) in enumerate(_QUINTICS[2 * (x.shape[-2] <= SMALL_SIDE) :]):
         gram = ops.multiply(x, x.mT)
         square = ops.multiply(gram, gram)
         # The square's norm bounds the largest singular value closely, so the first round can use all of its range.

@@ -4,6 +4,7 @@ import math
 
 from treadle.settings.model import ModelConfig
 from treadle.settings.training import OptimizerName, Schedule
+from treadle.training.optimizers import SMALL_SIDE
 
 TIMED_WARMUP = 10  # steps; under --minutes the total is not known until they have been timed
 
@@ -35,7 +36,7 @@ def default_valid_every(rows: float, batch: int, step_flops: float, steps: int |
 
 
 def pretraining_lr(config: ModelConfig, optimizer: OptimizerName) -> float:
-    if optimizer == "muon" and config.width <= 256:  # whose fewer rounds give a smaller update
+    if optimizer == "muon" and config.width <= SMALL_SIDE:  # whose fewer rounds give a smaller update
         return 6e-3
     return 2.5e-3 * (256 / config.width) ** (0.5 if optimizer == "muon" else 1)
 
@@ -54,8 +55,6 @@ def fine_tuning_lr(
         rate = min(1e-3, pretraining_lr(config, "adamw") / 3)
     if optimizer != "adafactor":  # small steps are noisy, and Adafactor's clipping already allows for that
         rate *= min(1.0, step_tokens / 2048) ** 0.5
-    if (
-        not (from_preset or config.scale_attention) and config.positions == "t5"
-    ):  # T5's weights are far larger than others'
-        rate *= 3
+    if not (from_preset or config.scale_attention) and config.positions == "t5":
+        rate *= 3  # T5's weights are far larger than others'
     return min(1e-3, 6 * rate) if lora else rate

@@ -64,6 +64,11 @@ class Setup:
     def parameters(self) -> int:
         return _parameters(self.config)
 
+    @property
+    def step_flops(self) -> float:
+        """Roughly, in each process."""
+        return 6 * self.parameters * (self.settings.batch or 1) * self.objective.limits.context / self.split.processes
+
     def shapes_only(self) -> tuple[Transformer, list[str]]:
         """The model without values, and the names of the weights that train."""
         model, rank = Transformer(self.config), self.settings.lora
