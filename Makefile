@@ -22,7 +22,7 @@ test: .venv/has-test
 	$(BIN)/pytest -q
 
 # Needs the network for real checkpoints, Chromium on PATH, and a C++ compiler to build llama.cpp.
-test-slow: .venv/has-test .venv/has-bench
+test-slow: .venv/has-test .venv/has-bench .venv/transformers-4
 	$(BIN)/pytest -q -m slow
 
 # The quick tests on the oldest PyTorch that we support, with torchax, which adds a run through XLA.
@@ -49,6 +49,11 @@ lock: .venv/has-test .venv/has-bench
 runs/python-reference.txt:
 	mkdir -p runs
 	$(PYTHON) -c "import pathlib, pydoc_data.topics as t; pathlib.Path('$@').write_text('<|endoftext|>'.join(dict.fromkeys(t.topics.values())), 'utf-8')"
+
+# An export must also work in transformers 4, which cannot share a folder with version 5.
+.venv/transformers-4: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ \
+		transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

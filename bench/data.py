@@ -18,7 +18,7 @@ from treadle.settings.objectives import MIXTURES
 
 
 def batches(data):
-    tokenizer = named_tokenizer(GPT2).with_controls(200, [(kind, f"[{kind}]") for kind in "RSX"])
+    tokenizer = named_tokenizer(GPT2).with_special_tokens(200, [(kind, f"[{kind}]") for kind in "RSX"])
     corpus = Source.open(data, Reading()).corpus(tokenizer)
     row = table("UL2 at 512", "Tokens/s on one core", "Slots filled", "Mean example (tokens)")
     for arch in ("prefix", "encoder-decoder"):

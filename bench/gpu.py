@@ -33,7 +33,8 @@ from treadle.console import console
 from treadle.data.batches import token_count
 from treadle.data.lengths import longest_text
 from treadle.ops.devices import peak_flops
-from treadle.text.files import learn_tokenizer, write_tokenizer
+from treadle.text.backends import learn_tokenizer
+from treadle.text.files import write_tokenizer
 from treadle.training.job import Job
 from treadle.training.setup import set_up
 

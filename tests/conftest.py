@@ -1,11 +1,17 @@
+import io
 import os
+import sys
 
 import pytest
-from helpers import PROSE, random_model, save_model, small_config
+import tokenizers
+from helpers import PROSE, random_model, save_model, small_config, with_template
 from hypothesis import HealthCheck, settings
+from tokenizers import decoders, models, normalizers, processors
 
 import treadle
-from treadle.text.files import learn_tokenizer
+from treadle.cli import main
+from treadle.text import Roles, Tokenizer
+from treadle.text.backends import learn_tokenizer
 
 if "DEVICE" not in os.environ:  # the tests' bounds are the CPU's
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -47,3 +53,37 @@ def prose_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "prose.txt"
     path.write_text(PROSE, encoding="utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory, tokenizer):
+    """A model like that of `model_folder`, with a chat template."""
+    chatty = with_template(tokenizer)
+    model = random_model(small_config(vocabulary=len(chatty), context=96))
+    return save_model(tmp_path_factory.mktemp("chat"), model, chatty)
+
+
+@pytest.fixture(scope="session")
+def llama_like():
+    """Opens each text with BOS, and spells all that it does not know as bytes."""
+    pieces = ["<s>", "</s>", "▁", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = tokenizers.Tokenizer(models.BPE({each: i for i, each in enumerate(pieces)}, [], byte_fallback=True))
+    backend.add_special_tokens(pieces[:2])
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return Tokenizer(backend, Roles(end=1, start=0, stops=(1,)))
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command, and gives what it wrote to standard output and to standard error."""
+
+    def run(*arguments, stdin=""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        main([str(each) for each in arguments])
+        return capsys.readouterr()
+
+    return run

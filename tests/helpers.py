@@ -1,5 +1,6 @@
 """Small models, text that needs no download, and comparisons."""
 
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from treadle.checkpoints.locate import locate
 from treadle.checkpoints.native import describe_model
+from treadle.data.sources import Source
 from treadle.model import Transformer
 from treadle.model.weights import assign
 from treadle.parallel.split import Split
+from treadle.settings.data import Reading
 from treadle.settings.model import Dropout, Experts, ModelConfig, Rotary, Sparse
 from treadle.training.job import Job
 from treadle.training.restoring import restore
@@ -21,6 +24,27 @@ from treadle.training.setup import set_up
 
 PROSE = "\n".join(topics[name] for name in sorted(topics))[:40_000]
 SMALL_SHAPE = {"width": 32, "layers": 2, "head_width": 16, "hidden": 48, "vocabulary": 300}
+CHAT_ML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def with_template(tokenizer, template=CHAT_ML):
+    with_markers = tokenizer.with_special_tokens(0, [("R", "<|im_start|>"), ("S", "<|im_end|>")])
+    return with_markers.with_roles(tags={}, chat_template=template)
+
+
+def corpus_of(data, tokenizer, **reading):
+    return Source.open(data, Reading(**reading)).corpus(tokenizer)
+
+
+def stretches(tokenizer, example):
+    """An example's text, with its targets in «»."""
+    ids, places = [*example.ids, example.targets[-1]], {*(example.scored + 1)}
+    runs = itertools.groupby(range(len(ids)), places.__contains__)
+    texts = [(scored, tokenizer.decode([ids[i] for i in run], special_tokens=True)) for scored, run in runs]
+    return "".join(f"«{text}»" if scored else text for scored, text in texts)
 
 
 def small_config(**changes):

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 import treadle
 from treadle import TreadleError
 from treadle.checkpoints import open_checkpoint
-from treadle.checkpoints.locate import locate
 
 IDS = [(7 * i * i + 3) % 101 for i in range(41)]
 
@@ -173,16 +172,37 @@ def test_an_export_is_as_readable_as_its_config_and_has_the_template_that_it_lea
     ).encode_chat(chat[:1])
 
 
-def test_a_cached_model_counts_only_with_all_that_the_hub_has_for_its_tokenizer(tmp_path, model_folder, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
-    monkeypatch.setattr("treadle.checkpoints.locate._download", lambda *_: "fetched")
-    folder = treadle.export(model_folder, tmp_path / "models--a--b" / "snapshots" / "c")
-    for name, text in {"refs/main": "c", "trees/c.json": '{"files": {"chat_template.jinja": {}}}'}.items():
-        (path := tmp_path / "models--a--b" / name).parent.mkdir()
-        path.write_text(text)
-    assert locate("a/b") == "fetched"
-    (folder / "chat_template.jinja").touch()
-    assert locate("a/b") == folder
+def test_mistral_with_windows_in_only_some_layers(tmp_path):
+    _, folder = saved(tmp_path, "mistral")
+    edit_config(folder, layer_types=["full_attention", "sliding_attention"], head_dim=8)
+    expected = their_logits(families.load(folder), IDS)
+    assert_close(treadle.load(folder).logits(IDS), expected)
+    assert_close(their_logits(families.load(treadle.export(folder, tmp_path / "out")), IDS), expected)
+
+
+def test_a_t5_whose_embedding_is_kept_only_under_its_decoder(tmp_path):
+    model, folder = saved(tmp_path, "t5-1.1")
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    tensors["decoder.embed_tokens.weight"] = tensors.pop("shared.weight")
+    save_file(tensors, folder / "model.safetensors")
+    assert_close(our_logits(treadle.load(folder), IDS), their_logits(model, IDS))
+
+
+def test_an_adapter_beside_full_weights_is_not_ignored(tmp_path):
+    _, folder = saved(tmp_path, "llama")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(TreadleError, match="PEFT adapter"):
+        treadle.load(folder)
+
+
+def test_a_loaded_model_is_evaluated_and_exported_as_it_is_now(tmp_path, model_folder, prose_file):
+    lm = treadle.load(model_folder)
+    before = treadle.evaluate(model_folder, prose_file, limit=2)
+    assert treadle.evaluate(lm, prose_file, limit=2) == before
+    lm.model.decoder.norm.weight.mul_(2)
+    folder = treadle.export(lm, tmp_path / "hf")
+    assert treadle.evaluate(lm, prose_file, limit=2) == treadle.evaluate(folder, prose_file, limit=2) != before
+    assert treadle.evaluate(lm, prose_file, limit=2, objective="span")["tokens"]
 
 
 def test_a_t5_folder_with_only_spiece_model(tmp_path):
@@ -194,7 +214,7 @@ def test_a_t5_folder_with_only_spiece_model(tmp_path):
     )
     lm, judge = treadle.load(tmp_path), sentencepiece.SentencePieceProcessor(str(tmp_path / "spiece.model"))
     text = "The  first statement\nis executed, or <extra_id_0> and </s>."
-    assert lm.encode(text) == [*judge.encode(text), 1]
+    assert lm.encode(text, special_tokens=False) == [*judge.encode(text), 1]
     assert lm.tokenizer.sentinels == list(range(299, 199, -1))
     assert lm.decode(lm.encode("The first statement")) == "The first statement"
 

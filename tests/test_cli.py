@@ -1,4 +1,3 @@
-import io
 import json
 import subprocess
 import sys
@@ -13,13 +12,8 @@ RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))
 
 
 @pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        main([str(each) for each in arguments])
-        return capsys.readouterr().out
-
-    return run
+def run(cli):
+    return lambda *arguments, **options: cli(*arguments, **options).out
 
 
 def test_help_does_not_import_torch():

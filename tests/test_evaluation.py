@@ -6,6 +6,7 @@ import families
 import lm_eval
 import pytest
 from helpers import PROSE, random_model, save_model, small_config
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 import treadle
@@ -103,7 +104,7 @@ def test_the_noise_is_the_same_for_every_model(tmp_path, tokenizer, prose_file, 
         ("prefix", 300, [("R", "[R]"), ("S", "[S]")]),
         ("encoder-decoder", 512, []),
     ]:
-        own = tokenizer.with_controls(100 * bool(tags), tags)
+        own = tokenizer.with_special_tokens(100 * bool(tags), tags)
         model = random_model(small_config(arch=arch, context=context, vocabulary=len(own)))
         found = treadle.evaluate(save_model(tmp_path / arch, model, own), prose_file, objective=objective, limit=20)
         seen.add((found["tokens"], round(found["loss"] / found["bits_per_byte"], 6)))
@@ -121,3 +122,18 @@ def test_check_passes_and_catches_a_planted_fault(tmp_path, tokenizer, monkeypat
     with pytest.raises(SystemExit, match="1"):
         main(["check", str(folder)])
     assert "FAILED  cached equals uncached" in capsys.readouterr().out
+
+
+def test_the_harness_s_repeats_differ_and_its_beams_equal_its_own_backend_s(tmp_path, tokenizer):
+    families.build("gpt2", len(tokenizer)).save_pretrained(tmp_path)
+    write_tokenizer(tokenizer, tmp_path, closed=False)
+    options = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(options | {"bos_token": None, "eos_token": "<|pad|>"}))  # as Qwen's, unlike its config
+    ours, theirs = HarnessModel(treadle.load(tmp_path)), HFLM(families.load(tmp_path), tokenizer=str(tmp_path))
+    assert ours.prefix_token_id == theirs.prefix_token_id
+
+    def asking(**options):
+        return Instance("generate_until", {}, ("The first", {"until": ["\n"], "max_gen_toks": 6, **options}), 0)
+
+    assert len(set(ours.generate_until([asking(do_sample=True, temperature=1.0)] * 3))) == 3
+    assert ours.generate_until([asking(num_beams=3)]) == theirs.generate_until([asking(num_beams=3)])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from treadle.data import Collator, lengths
 from treadle.data.batches import Epochs, RowStream, token_count
-from treadle.data.corpus import PLAIN, Corpus
+from treadle.data.corpus import Corpus, document_table
 from treadle.data.objectives import Controls, Objective
 from treadle.settings.objectives import MIXTURES, Denoiser
 
@@ -28,8 +28,8 @@ def objective_for(mixture, arch, context, sentinels=900):
 
 def corpus_of(sizes, first=FIRST_WORD):
     """Every token differs from every other, so each can be traced."""
-    documents = [(0, start, size, PLAIN) for start, size in zip(np.cumsum([0, *sizes]), sizes, strict=False)]
-    return Corpus([np.arange(first, first + sum(sizes))], [None], np.array(documents), "")
+    documents = document_table(np.cumsum(sizes) - sizes, sizes)
+    return Corpus([np.arange(first, first + sum(sizes))], [None], documents, "")
 
 
 def input_of(example):
@@ -135,10 +135,12 @@ def test_sources_mix_by_weight():
     assert Counter(bool(row[0].targets[0] >= 90_000) for row in rows) == {False: 10, True: 30}
 
 
-def test_a_long_pair_loses_the_middle_of_its_prompt_first():
+def test_a_long_pair_loses_the_middle_of_its_prompt_first_but_keeps_a_fair_share():
     objective, prompt, response = objective_for("prefix-lm", "causal", 10), np.arange(100, 120), np.arange(200, 230)
-    assert objective.pair(prompt, response[:7]).ids.tolist() == [100, 101, 118, 119, *range(200, 206)]
-    assert objective.pair(prompt, response).targets.tolist() == list(range(200, 210))
+    assert objective.pair(prompt, response[:3]).ids.tolist() == [*range(100, 104), *range(116, 120), 200, 201]
+    cut = objective.pair(prompt, np.append(response, END))
+    assert (cut.prompt.tolist(), cut.targets.tolist()) == ([100, 101, 117, 118, 119], list(range(200, 206)))
+    assert objective.pair(prompt[:2], response).targets.tolist() == list(range(200, 209))
 
 
 @pytest.mark.parametrize(("case", "arch"), [("t5", "encoder-decoder"), ("gpt2", "causal")])

@@ -17,7 +17,7 @@ MARKUP = "<img src=x onerror=alert(1)> It was"
 
 @pytest.fixture(scope="module")
 def filler(tokenizer):
-    own = tokenizer.with_controls(3, None)
+    own = tokenizer.with_special_tokens(3, None)
     own.roles = replace(own.roles, objective="span")
     lm = LanguageModel(random_model(small_config(vocabulary=len(own))), own)
     lm.generate([1] * 100, max_tokens=2)  # compiles the kernels

@@ -6,19 +6,21 @@ import struct
 
 import datasets
 import numpy as np
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import PROSE
+import tokenizers
+from helpers import PROSE, corpus_of
 
 import treadle
 from treadle import TreadleError
 from treadle.data import sources
-from treadle.data.corpus import LENGTH, PLAIN
+from treadle.data.corpus import CUT_AFTER, FLAGS, LENGTH, PLAIN, PROMPT, START
 from treadle.data.paths import zstd
-from treadle.data.records import Columns
 from treadle.data.sources import Source
 from treadle.settings.data import Reading
+from treadle.text import Roles, Tokenizer
 
 TEXT = "Un café,\ns'il vous plaît.\n"
 PAIRS = [('Say "hi", twice', "hi\nhi"), ("2; 2", "é")]
@@ -36,7 +38,7 @@ def read(tmp_path, tokenizer):
         show = tokenizer.decode if decoded else np.ndarray.tolist
         return [
             show(corpus.read(index, 0, length)) if prompt == PLAIN else tuple(map(show, corpus.read_pair(index)[:2]))
-            for index, (_, _, length, prompt) in enumerate(corpus.documents)
+            for index, (length, prompt) in enumerate(corpus.documents[:, [LENGTH, PROMPT]])
         ]
 
     return read
@@ -103,9 +105,12 @@ def test_conversations_in_both_common_layouts(read):
         ("a.jsonl", JSON_LINES + '{"prompt": "x", "respnose": "y"}', "line 3: .*'respnose'"),
         ("a.jsonl", '{"text": ["x"]}', "line 1: 'text' must be text"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .*surrogate"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "x"}]}', "line 1: .*no assistant message"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "x"}]}', "no text .*1 record without a reply"),
         ("a.json", json.dumps(RECORDS)[:-1], "never closed"),
         ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.csv", "id,type,title\n1,comment,I agree\n2,story,A thing\n", "columns are 'id', 'type', 'title'"),
+        ("a.csv", "My table\nleft,right\n1,2\n", "columns are 'left', 'right'"),
+        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "several lists.*'train', 'test'"),
         ("a.csv", "left,right\n1,2\n", "columns are 'left', 'right'"),
         ("a.csv", CSV + "a,b,c\n", "line 5: 3 cells under 2 columns"),
         ("a.csv", CSV + 'a,"b\nc,d\n', "line 5: unexpected end"),
@@ -146,8 +151,118 @@ def test_folders_and_globs(read, tmp_path):
     assert read("**/*.md") == ["deep/c.md"]
 
 
-def test_of_several_chat_columns_the_first_that_the_manual_lists_is_used():
-    assert Columns.choose(["conversation", "conversations", "Messages"], Reading()).templates == ("messages",)
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([{"prompt": "a", "response": "b"}, {"prompt": "c", "response": float("nan")}, {"prompt": "d"}], [("a", "b")]),
+        (
+            [{"text": "a", "prompt": None, "response": None}, {"text": None, "prompt": "b", "response": "c"}],
+            ["a", ("b", "c")],
+        ),
+        ([{"joke": "a"}, {"joke": None}], ["a"]),
+        (
+            [{"prompt": "a", "completion": "b", "label": False}, {"prompt": "c", "completion": "d", "label": True}],
+            [("c", "d")],
+        ),
+        (
+            [{"instruction": "a", "input": "b", "output": "c"}, {"instruction": "", "input": "d", "output": "e"}],
+            [("a\n\nb", "c"), ("d", "e")],
+        ),
+        ([{"system": "a", "history": [["b", "c"]], "instruction": "d", "output": "e"}], [("a\n\nb\n\nc\n\nd", "e")]),
+        # Alpaca's `text` spells out the pair. It is no second reading, even where the pair has no response.
+        (
+            [
+                {"instruction": "a", "output": None, "text": "Q: a"},
+                {"instruction": "Why?", "output": "So.", "text": "Q: Why? A: So."},
+            ],
+            [("Why?", "So.")],
+        ),
+    ],
+)
+def test_one_reading_for_a_file_in_which_null_is_absent(read, rows, expected):
+    assert read("a.jsonl", "\n".join(map(json.dumps, rows))) == read(rows) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        (
+            {"text": "An article, in 1 part.", "source": "forum", "target": 1},
+            "--prompt 'source' --response 'target', or with --text 'text'",
+        ),
+        ({"text": "A title", "content": "An article."}, "--text 'text', or with --text 'content'"),
+        (
+            {"prompt": "a", "response": "b", "messages": [{"role": "user", "content": "c"}]},
+            "--messages 'messages', or with --prompt",
+        ),
+    ],
+)
+def test_two_readings_are_both_named(read, row, flags):
+    with pytest.raises(TreadleError, match=flags):
+        read([row])
+
+
+def test_the_columns_used_and_unused_and_the_records_left_out_are_printed(cli, tmp_path, model_folder):
+    rows = [{"document": "It rains.", "summary": "Rain.", "id": 7}, {"document": None, "summary": "None.", "id": 8}]
+    (data := tmp_path / "a.json").write_text(json.dumps(rows))
+    shown = [
+        cli("train", "--model", model_folder, "--data", data, "--dry-run").out,
+        cli("prepare", "--model", model_folder, "--data", data, "--out", tmp_path / "store").err,
+        cli("eval", model_folder, "--data", data).err,
+        cli("eval", model_folder, "--data", tmp_path / "store").err,
+    ]
+    for text in shown:
+        assert "1 document from 'document'; unused: 'summary', 'id'" in text and "1 record without text" in text
+
+
+def test_nested_fields(read):
+    row = {"Translation": {"EN": "a", "de": "b"}, "answers": {"text": ["c", "d"]}, "x.y": "e"}
+    assert read([row], prompt="{translation.en} {x.y}", response="answers.text.1") == [("a e", "d")]
+    with pytest.raises(TreadleError, match=r"columns are 'translation\.en', 'translation\.de', 'answers\.text\.0'"):
+        read([row])
+    with pytest.raises(TreadleError, match=r"such as \{answers\.text\.0\}"):
+        read([row], text="answers")
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "list", "wrapped"])
+def test_json_as_pandas_and_people_wrap_it(read, orient):
+    frame = pandas.DataFrame(RECORDS)
+    own = {"list": frame.to_dict("list"), "wrapped": {"version": 1, "tags": ["a"], "data": RECORDS}}
+    assert read("a.json", json.dumps(own[orient]) if orient in own else frame.to_json(orient=orient)) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        (
+            "a.csv",
+            'joke\nWhy? So.\nOne, being shy, hid.\n"No," he said.\n',
+            ["Why? So.", "One, being shy, hid.", '"No," he said.'],
+        ),
+        ("a.csv", 'joke\n"Two\nlines"\n"A ""b"", c"\n', ["Two\nlines", 'A "b", c']),
+        ("a.tsv", 'source\ttarget\n"Stop," she said.\t"Halt"\n', [('"Stop," she said.', '"Halt"')]),
+        (
+            "a.tsv",
+            'source\ttarget\n"One.\tEins.\nTwo.\tZwei.\nThree."\tDrei.\n',
+            [('"One.', "Eins."), ("Two.", "Zwei."), ('Three."', "Drei.")],
+        ),
+        ("a.tsv", 'source\ttarget\n"""Stop"""\tHalt\n', [('"Stop"', "Halt")]),
+        ("a.tsv", '"source"\t"target"\n"Stop"\t"Halt"\n', [("Stop", "Halt")]),
+        ("a.csv", "Saved on Monday, by me\nprompt,response\na,b\n", [("a", "b")]),
+    ],
+)
+def test_one_column_and_quotation_marks(read, name, content, expected):
+    assert read(name, content) == expected
+
+
+def test_what_a_tokenizer_cannot_spell_is_reported(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([("</s>", 0), ("<unk>", 0), ("a", 0), ("b", 0)], 1))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    corpus = corpus_of([{"text": "a\nb"}, {"text": "a c"}], Tokenizer(backend, Roles(0, 0, (0,))))
+    assert corpus.summary.lines(corpus.tokens)[1:] == [
+        "in 1 record: line breaks become spaces, since the tokenizer has none",
+        "1 token unknown (25.00%), whose text is lost",
+    ]
 
 
 def test_the_cache_follows_the_content(read, monkeypatch):
@@ -183,17 +298,8 @@ def test_token_files_of_other_tools(read, tmp_path, tokenizer):
         read("mega.bin", packed(5, 6, 7, 8))
 
 
-@pytest.mark.parametrize(
-    "documents", [[PROSE], [PROSE[i : i + 200] for i in range(0, 40_000, 200)]], ids=["one", "many"]
-)
-def test_the_held_out_split_shares_no_token_and_loses_none(tokenizer, documents):
-    corpus = Source.open([{"text": each} for each in documents], Reading()).corpus(tokenizer)
-    kept, held = corpus.split()
-    places = [
-        place
-        for part in (kept, held)
-        for _, start, length, _ in part.documents
-        for place in range(start, start + length)
-    ]
-    assert sorted(places) == list(range(corpus.tokens))
-    assert held.documents[:, LENGTH].sum() == pytest.approx(corpus.tokens / 20, rel=0.2)
+def test_bos_separates_documents_and_the_end_of_a_shard_is_no_end(tmp_path, llama_like):
+    header = struct.pack("<256i", 20240801, 7, 6, *[0] * 253)
+    (tmp_path / "a.bin").write_bytes(header + np.array([0, 5, 6, 0, 7, 8], "<u4").tobytes())
+    documents = corpus_of(tmp_path / "a.bin", llama_like).documents
+    assert documents[:, [START, LENGTH, FLAGS]].tolist() == [[1, 2, 0], [4, 2, CUT_AFTER]]

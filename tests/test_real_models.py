@@ -1,18 +1,24 @@
 """The published checkpoints, which these tests download."""
 
+import filecmp
 import json
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import families
 import pytest
 import torch
 import transformers
 from helpers import PROSE, SMALL_SHAPE, assert_close
+from hypothesis import given
 from serving import eventually
 from test_evaluation import assert_same_answers, write_tasks
+from test_tokenizers import awkward, write_kind
 from test_training import assert_same_run
+from tokenizers import Regex, pre_tokenizers
 
 import treadle
 from treadle.checkpoints.locate import locate, named_tokenizer, saved_steps
@@ -49,11 +55,11 @@ def test_tokens_and_logits_equal_transformers_and_fast_paths_equal_slow(name):
 @pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOL, T5])
 def test_streamed_tokenising_equals_the_whole_and_control_spellings_stay_text(name):
     tokenizer = named_tokenizer(name)
-    text = PROSE * 3 + " ".join(tokenizer.controls.values())
-    corpus = Source.open([{"text": text}], Reading()).corpus(tokenizer)
+    text = PROSE * 3 + " ".join(tokenizer.special_tokens.values())
+    corpus = Source.open([{"text": text}], Reading(special_tokens=False)).corpus(tokenizer)
     ids = corpus.read(0, 0, corpus.tokens).tolist()
     assert ids == tokenizer.encode(text)
-    assert set(ids) & set(tokenizer.controls) <= {tokenizer.unknown}
+    assert set(ids) & set(tokenizer.special_tokens) <= {tokenizer.unknown}
 
 
 def test_t5_fills_gaps_and_searches_as_transformers_does():
@@ -91,6 +97,71 @@ def test_llama_cpp_reads_our_gguf(tmp_path, tokenizer, name):
     assert theirs.tokenize(text.encode()) == ids
     theirs.eval(ids)
     assert_close(theirs.scores[: len(ids)], lm.logits(ids), 2e-3)  # it looks GELU up in a table of 16-bit values
+
+
+@pytest.mark.parametrize("kind", ["llama", "llama-no-prefix", "tekken"])
+def test_llama_cpp_splits_text_as_we_do(tmp_path, kind):
+    llama_cpp = pytest.importorskip("llama_cpp", reason="`make test-slow` builds it")
+    folder = write_kind(tmp_path / "model", "gpt2" if kind == "tekken" else kind)
+    if kind == "tekken":  # Mistral-Nemo's pattern
+        upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+        words = rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*"
+        pattern = words + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+        backend = named_tokenizer(folder).backend
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        backend.save(str(folder / "tokenizer.json"))
+    theirs = llama_cpp.Llama(str(treadle.export(folder, tmp_path / "model.gguf")), vocab_only=True, verbose=False)
+    for text in ("the first statement", "TheFirst isn't 1984,\n\n  café/bar", PROSE[:999].strip()):
+        assert theirs.tokenize(text.encode()) == treadle.load(folder).encode(text)
+
+
+@pytest.fixture(scope="module", params=["distilbert/distilgpt2", PYTHIA, SMOL, T5, FLAN])
+def exported(request, tmp_path_factory):
+    """A model's own folder, and an export of it."""
+    return locate(request.param), treadle.export(request.param, tmp_path_factory.mktemp("export") / "hf")
+
+
+BEHAVIOUR = """
+import json, sys, torch, transformers as t
+def behaviour(folder):
+    tokenizer, across = t.AutoTokenizer.from_pretrained(folder), t.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    model = (t.AutoModelForSeq2SeqLM if across else t.AutoModelForCausalLM).from_pretrained(folder, dtype=torch.float32)
+    inputs = tokenizer(" The ferry,\\n\\n12 ships</s> and <|endoftext|> it is ", return_tensors="pt")
+    text = tokenizer.decode(model.generate(**inputs, max_new_tokens=8)[0])
+    settings = [tokenizer.special_tokens_map, tokenizer.chat_template, model.generation_config.eos_token_id]
+    loss = model(**inputs, labels=inputs.input_ids).loss.item()
+    return loss, {name: each.tolist() for name, each in inputs.items()}, text, settings
+print(json.dumps([t.__version__, *map(behaviour, sys.argv[1:])]))
+"""
+
+
+@pytest.mark.parametrize("version", ["4", "5"])
+def test_an_export_behaves_as_the_original_in_transformers(exported, version):
+    older = {"PYTHONPATH": str(Path(sys.prefix) / "transformers-4")} if version == "4" else {}
+    done = subprocess.run([sys.executable, "-c", BEHAVIOUR, *exported], env=os.environ | older, stdout=subprocess.PIPE)
+    used, original, ours = json.loads(done.stdout)
+    assert used.startswith(version)
+    assert ours[0] == pytest.approx(original[0], rel=1e-5) and ours[1:] == original[1:]
+
+
+def test_an_export_converts_to_ctranslate2_as_the_original_does(exported, tmp_path):
+    converters = pytest.importorskip("ctranslate2.converters", reason="`make test-slow` installs it")
+    for name, folder in zip("ab", exported, strict=True):
+        converters.TransformersConverter(str(folder)).convert(str(tmp_path / name))
+    names = os.listdir(tmp_path / "a")
+    assert filecmp.cmpfiles(tmp_path / "a", tmp_path / "b", names, shallow=False)[0] == names
+
+
+@pytest.mark.parametrize("name", [GPT2, PYTHIA, T5, FLAN])
+def test_awkward_white_space_on_real_tokenizers(name):
+    lm, theirs = treadle.load(name), transformers.AutoTokenizer.from_pretrained(locate(name))
+
+    @given(awkward)
+    def same_ids(text):
+        assert lm.encode(text) == theirs(text).input_ids
+
+    same_ids()
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])

@@ -26,7 +26,7 @@ NOTHING = np.zeros(0, int)
 
 def penalized(history, logits=None, **options):
     logits = np.full(8, -1, np.float32) if logits is None else logits
-    return Sampler(Sampling(**options), 0, 0, (), (3,)).adjusted(logits, np.array(history), np.array(history))
+    return Sampler(Sampling(**options), key_of(0, 0), (), (3,)).adjusted(logits, np.array(history), np.array(history))
 
 
 @pytest.mark.parametrize(
@@ -104,13 +104,13 @@ def test_the_other_filters_equal_their_definitions(logits, share):
 def test_the_draw_is_plain_gumbel_max(logits, seed):
     tails = (random_word(branch(key_of(seed, 0), 0), np.arange(len(logits))) + 0.5) / 2**32
     expected = np.argmax(logits - np.log(-np.log(1 - tails)))
-    assert Sampler(Sampling(), seed, 0, (), ()).choose(logits, NOTHING, NOTHING) == expected
+    assert Sampler(Sampling(), key_of(seed, 0), (), ()).choose(logits, NOTHING, NOTHING) == expected
 
 
 def test_draws_follow_the_distribution():
     chances, draws = np.array([0.5, 0.25, 0.15, 0.07, 0.03]), 6000
     logits = (0.5 * np.log(chances)).astype(np.float32)
-    sampler = Sampler(Sampling(temperature=0.5, top_k=4), 3, 0, (), ())
+    sampler = Sampler(Sampling(temperature=0.5, top_k=4), key_of(3, 0), (), ())
     counts = np.bincount([sampler.choose(logits, NOTHING, np.zeros(step, int)) for step in range(draws)], minlength=5)
     expected = draws * chances[:4] / chances[:4].sum()
     assert counts[4] == 0
@@ -121,7 +121,7 @@ def test_the_order_of_stages_is_followed():
     logits, history = np.array([2, 1.9, 0], np.float32), np.array([0])
 
     def choice(*order):
-        return Sampler(Sampling(top_k=1, repetition_penalty=2, order=order), 0, 0, (), ()).choose(
+        return Sampler(Sampling(top_k=1, repetition_penalty=2, order=order), key_of(0, 0), (), ()).choose(
             logits, history, NOTHING
         )
 
@@ -132,4 +132,4 @@ def test_the_order_of_stages_is_followed():
 def test_banning_everything_or_nan_is_an_error(options):
     for logits, banned in [(np.zeros(2, np.float32), (0, 1)), (np.full(2, np.nan, np.float32), ())]:
         with pytest.raises(TreadleError, match="No token can be chosen"):
-            Sampler(Sampling(banned_tokens=banned, **options), 0, 0, (), ()).choose(logits, NOTHING, NOTHING)
+            Sampler(Sampling(banned_tokens=banned, **options), key_of(0, 0), (), ()).choose(logits, NOTHING, NOTHING)

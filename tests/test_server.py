@@ -117,7 +117,7 @@ def test_chat(client, lm):
 def test_suffix_fills_a_gap_where_the_model_can(client, tokenizer):
     with pytest.raises(openai.BadRequestError, match="suffix"):
         client.completions.create(model="", prompt="It was a ", suffix=" night")
-    own = tokenizer.with_controls(3, None)
+    own = tokenizer.with_special_tokens(3, None)
     own.roles = replace(own.roles, objective="span")
     lm = LanguageModel(random_model(small_config(arch="encoder-decoder", vocabulary=len(own))), own)
     with running(lm) as url:

@@ -15,7 +15,7 @@ import treadle
 from treadle import TreadleError
 from treadle.checkpoints import open_checkpoint
 from treadle.checkpoints.locate import locate
-from treadle.data.corpus import Corpus
+from treadle.data.corpus import Corpus, document_table
 from treadle.model import Transformer
 from treadle.model.weights import assign
 from treadle.text.files import write_tokenizer
@@ -245,7 +245,7 @@ def test_a_folder_in_use_is_left_alone(train, tmp_path):
 
 
 def test_the_best_checkpoint_outlives_pruning(train, monkeypatch, tmp_path):
-    losses = iter([3.0, 1.0, 2.0, 2.5, 4.0, 5.0])
+    losses = iter([6.0, 3.0, 1.0, 2.0, 2.5, 4.0, 5.0])
     monkeypatch.setattr("treadle.training.loop.Loop._validate", lambda _: next(losses))
     train(save_every=1, report={"valid_every": 1, "keep": 1})
     assert sorted(os.listdir(tmp_path / "run" / "checkpoints")) == ["step-000002", "step-000006"]
@@ -356,8 +356,65 @@ def test_tokens_with_the_same_neighbours_start_near_each_other():
     random = np.random.default_rng(0)
     # Each of 0 to 3 is followed by one of 4 to 7, and that by one of 8 to 11. 12 and 13 never occur.
     ids = (random.integers(4, size=(3000, 3)) + np.array([0, 4, 8])).ravel()
-    corpus = Corpus([ids], [None], np.array([[0, 0, len(ids), -1]]), "")
+    corpus = Corpus([ids], [None], document_table([0], [len(ids)]), "")
     rows = neighbour_embeddings(corpus, torch.from_numpy(random.normal(size=(14, 256))).float())
     likeness, kinds = rows @ rows.T / 256, torch.tensor([0] * 4 + [1] * 4 + [2] * 4 + [3, 4])
     assert_close(likeness.diag(), torch.ones(14))
     assert torch.equal(likeness > 0.5, kinds[:, None] == kinds)
+
+
+def test_the_held_out_loss_is_measured_before_the_first_step(train, model_folder):
+    still = train(model=model_folder, lr=0, steps=1)
+    assert still.valid_loss_before == pytest.approx(still.valid_loss)
+
+
+def test_a_finished_model_outlives_its_run_s_extension(train, tmp_path):
+    train(steps=2, report={"valid_every": 0, "keep": 1})
+    train(steps=5, save_every=1)
+    assert sorted(os.listdir(tmp_path / "run" / "checkpoints")) == ["step-000002", "step-000005"]
+
+
+def test_a_damaged_checkpoint_is_neither_exported_nor_loaded(train, tmp_path):
+    path = locate(run := train(steps=1)) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-4000] + bytes(4000))
+    for use in (treadle.load, lambda run: treadle.export(run, tmp_path / "hf")):
+        with pytest.raises(TreadleError, match="has changed since it was written"):
+            use(run)
+    assert not (tmp_path / "hf").exists()
+
+
+def test_a_resume_takes_other_spellings_of_a_path_or_the_folder_alone(train, model_folder, tmp_path):
+    train(model=str(model_folder), steps=1)
+    assert train(model=f"{model_folder}/", steps=2).steps == 2
+    assert treadle.train(out=tmp_path / "run").steps == 2
+    assert treadle.train(out=tmp_path / "run", steps=3).steps == 3
+
+
+def test_best_is_found_in_a_copy_without_links(train):
+    run = train(report={"valid_every": 2})
+    best = (run.out / "best").resolve()
+    (run.out / "best").unlink()
+    assert locate(run.out / "best") == best
+
+
+def test_a_preset_s_name_that_is_also_a_run_s_is_refused(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("tiny", steps=1)
+    assert train("tiny", steps=2).steps == 2
+    with pytest.raises(TreadleError, match=r"both a preset.*\./tiny"):
+        train()
+
+
+@pytest.mark.parametrize("steps", [4, 100])
+def test_a_run_that_diverges_stops_and_says_why(train, model_folder, steps):
+    with pytest.raises(TreadleError, match=r"diverged.*lower --lr than 30"):
+        train(model=model_folder, lr=30, steps=steps)
+
+
+@pytest.mark.parametrize("change", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[2:])])
+def test_a_token_file_that_changes_stops_the_run_and_loses_no_step(train, monkeypatch, model_folder, tmp_path, change):
+    np.random.default_rng(0).integers(5, 300, 3000).astype("<u2").tofile(path := tmp_path / "a.bin")
+    at_step(monkeypatch, 3, lambda _: change(path))
+    with pytest.raises(TreadleError, match=r"a\.bin .*Put it back"):
+        train(model=model_folder, data=path)
+    assert locate(tmp_path / "run").name == "step-000002"

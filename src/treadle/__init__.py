@@ -4,6 +4,7 @@ Names are imported when first used, so that `treadle --help` does not wait for P
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import RunFailed, TreadleError
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from treadle.language_model import LanguageModel, load
     from treadle.server import serve as serve  # not in __all__, since it needs an extra
     from treadle.training.run import train
+
+# By default OpenMP's idle threads spin for milliseconds, which beside another busy program is up to 20x slower.
+# OpenMP reads this when PyTorch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 __version__ = "0.1.0"
 __all__ = ["Completion", "LanguageModel", "RunFailed", "TreadleError", "evaluate", "export", "load", "prepare", "train"]

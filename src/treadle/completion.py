@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from treadle.sampling import Engine, Request, TokenLogprobs
+from treadle.sampling.defaults import sampler_of
 from treadle.text.stream import TextStream
 
 
@@ -17,6 +19,7 @@ class Completion:
     seed: int
     dropped: int  # old tokens that left the context
     logprobs: list[TokenLogprobs] | None
+    sampler: dict[str, Any]  # the temperature, and the other sampler settings that were on
 
 
 class Stream:
@@ -76,7 +79,10 @@ class Stream:
         request = self.request
         logprobs = None if request.options.logprobs is None else request.logprobs
         reason = request.finish_reason or "length"
-        return Completion("".join(self.pieces), request.tokens, reason, request.seed, request.dropped, logprobs)
+        sampler = sampler_of(request.options)
+        return Completion(
+            "".join(self.pieces), request.tokens, reason, request.seed, request.dropped, logprobs, sampler
+        )
 
 
 def finish(streams: list[Stream]) -> None:

@@ -1,7 +1,8 @@
 """A loaded model: text in, text out."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
@@ -9,20 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.checkpoints import open_checkpoint
+from treadle.checkpoints import Checkpoint, open_checkpoint
 from treadle.checkpoints.resize import with_context
 from treadle.completion import Completion, Stream, finish
 from treadle.errors import TreadleError
 from treadle.model import Transformer
 from treadle.ops.devices import pick_device
 from treadle.sampling import Engine, Request
+from treadle.sampling.defaults import default_sampler
 from treadle.sampling.request import check_ids
 from treadle.sampling.stepper import uncached_hidden
 from treadle.settings.fields import parse
 from treadle.settings.loading import Loading
-from treadle.settings.sampling import Sampling
+from treadle.settings.sampling import SAMPLER_SETTINGS, Sampling
 from treadle.text import Tokenizer
-from treadle.text.chat import Messages, chat_prompt
+from treadle.text.chat import ChatTemplate
+from treadle.text.messages import conversation_of
 from treadle.text.stream import TextStream
 
 Prompt = str | Sequence[int]
@@ -36,6 +39,7 @@ class Infill:
     text: str  # the whole text, with its gaps filled
     fills: list[str]
     seed: int
+    sampler: dict[str, Any]
 
     def __str__(self) -> str:
         return self.text
@@ -48,15 +52,21 @@ def load(model: str | os.PathLike[str], **options: Any) -> "LanguageModel":
     if settings.speculate and (device.type != "cpu" or settings.precision == "int8"):
         raise TreadleError("'speculate' needs the CPU, and weights of more than 8 bits to draft for.")
     loaded = checkpoint.load(device, settings.precision, with_context(checkpoint.config, settings.context))
-    return LanguageModel(loaded, checkpoint.tokenizer, settings.context, settings.speculate)
+    return LanguageModel(loaded, checkpoint.tokenizer, settings.context, settings.speculate, checkpoint.family)
 
 
 class LanguageModel:
     """Threads may share one: their requests are batched together."""
 
     def __init__(
-        self, model: Transformer, tokenizer: Tokenizer | None, context: int | None = None, speculate: bool | None = None
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer | None,
+        context: int | None = None,
+        speculate: bool | None = None,
+        family: str | None = None,
     ) -> None:
+        self._family = family
         self.model, self.config = model, model.config
         self.context = context or model.config.context
         self._tokenizer = tokenizer
@@ -68,14 +78,54 @@ class LanguageModel:
             raise TreadleError("This model has no tokenizer.json or spiece.model, so it takes only token ids.")
         return self._tokenizer
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a prompt: with BOS where the tokenizer uses one, and with the end token for an encoder."""
-        return self.tokenizer.frame(self.tokenizer.encode(text), closed=self.config.arch == "encoder-decoder")
+    @overload
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]: ...  # type: ignore[overload-overlap]
+    @overload
+    def encode(self, text: Sequence[str], special_tokens: bool = True) -> list[list[int]]: ...
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """A prompt from {"role", "content"} messages, by the model's chat template."""
-        ids = self.tokenizer.without_opening(chat_prompt(self.tokenizer, messages))
+    def encode(self, text: Any, special_tokens: bool = True) -> Any:
+        """The ids of a prompt: with BOS where the tokenizer uses one, and with the end token for an encoder.
+
+        The spelling of a special token is that token, unless `special_tokens` is off. A list gives a list.
+        """
+        if isinstance(text, str):
+            return self.frame(self.tokenizer.encode(text, special_tokens))
+        texts = _as_list(text)
+        if not all(isinstance(each, str) for each in texts):
+            raise TreadleError(f"Expected text or a list of texts, not {text!r:.40}.")
+        return [self.encode(each, special_tokens) for each in texts]
+
+    def frame(self, ids: Sequence[int]) -> list[int]:
+        """A text's own ids, with what `encode` puts round them."""
         return self.tokenizer.frame(ids, closed=self.config.arch == "encoder-decoder")
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], tools: Any = None, **options: Any) -> list[int]:
+        """A prompt from {"role", "content"} messages, by the model's chat template, which also gets `options`."""
+        ids = self._chat_template.prompt(conversation_of(messages, tools, options))
+        return [*ids, self.tokenizer.roles.end] if self.config.arch == "encoder-decoder" else ids
+
+    def sampling(self, options: Mapping[str, Any], may_search: bool = True) -> Sampling:
+        """A call's options, checked. If they name no sampler setting, they get the model's own sampler.
+
+        None means the default, and one stop string needs no list. `may_search` lets that sampler be a beam search.
+        """
+        given = {key: value for key, value in options.items() if value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        if given.keys().isdisjoint(SAMPLER_SETTINGS):
+            tokenizer = self._tokenizer
+            one_answer = self.config.arch == "encoder-decoder" or bool(tokenizer and tokenizer.roles.bare_pairs)
+            may_search = may_search and not given.get("stop") and "logprobs" not in given and given.get("cache", True)
+            given |= default_sampler(tokenizer.inherited.generation if tokenizer else {}, one_answer, may_search)
+        return parse(Sampling, given)
+
+    def checkpoint(self) -> Checkpoint:
+        """The model as it is now, for export or training."""
+        return Checkpoint.of(self.model, self._tokenizer, self._family)
+
+    @functools.cached_property
+    def _chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
     def decode(self, ids: Sequence[int]) -> str:
         ids = _as_list(ids)
@@ -104,7 +154,7 @@ class LanguageModel:
 
     def generate(self, prompt: Any = "", **options: Any) -> Completion | list[Completion]:
         """Continue a prompt (text or ids), or each of a list of them. The options are those of `Sampling`."""
-        settings = _sampling(options)
+        settings = self.sampling(options)
         prompt = prompt if isinstance(prompt, str) else _as_list(prompt)
         many = not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], int | np.integer))
         streams = [self._stream(each, settings) for each in (prompt if many else [prompt])]
@@ -117,10 +167,12 @@ class LanguageModel:
         With a `suffix`, they fill the gap before it. Each `choice` is a different sample under one seed.
         """
         if suffix is None:
-            return self._stream(prompt, _sampling(options), choice)
+            return self._stream(prompt, self.sampling(options), choice)
         if not isinstance(prompt, str):
             raise TreadleError("With a 'suffix', the prompt must be text.")
-        return self._stream_gap([prompt, suffix], [], _sampling({**_FILL_DEFAULTS, **options}), choice)
+        return self._stream_gap(
+            [prompt, suffix], [], self.sampling({**_FILL_DEFAULTS, **options}, may_search=False), choice
+        )
 
     @property
     def can_infill(self) -> bool:
@@ -128,7 +180,7 @@ class LanguageModel:
 
     def infill(self, text: str, **options: Any) -> Infill:
         """Fill each <gap>. `max_tokens`, `min_tokens` and `stop` apply to each fill."""
-        settings, parts = _sampling({**_FILL_DEFAULTS, **options}), text.split(GAP)
+        settings, parts = self.sampling({**_FILL_DEFAULTS, **options}, may_search=False), text.split(GAP)
         if len(parts) == 1:
             raise TreadleError(f"The text has no {GAP} to fill.")
         done: list[Completion] = []
@@ -137,7 +189,7 @@ class LanguageModel:
             done.append(stream.completion)
             settings = replace(settings, seed=done[0].seed)
         whole = "".join(part + fill.text for part, fill in zip(parts, done, strict=False)) + parts[-1]
-        return Infill(whole, [each.text.strip(" ") for each in done], done[0].seed)
+        return Infill(whole, [each.text.strip(" ") for each in done], done[0].seed, done[0].sampler)
 
     def _stream_gap(self, parts: list[str], filled: list[list[int]], settings: Sampling, choice: int) -> Stream:
         """The next gap between `parts`, after those that are `filled`."""
@@ -161,7 +213,7 @@ class LanguageModel:
         return stream
 
     def _stream(self, prompt: Prompt, settings: Sampling, choice: int = 0) -> Stream:
-        ids = self.encode(prompt) if isinstance(prompt, str) else _as_list(prompt)
+        ids = self.encode(prompt, settings.special_tokens) if isinstance(prompt, str) else _as_list(prompt)
         if tokenizer := self._tokenizer:
             head, tags = len(ids) - len(tokenizer.without_opening(ids)), tokenizer.roles.tags
             is_tagged = any(token in tags.values() for token in ids[head : head + 1])
@@ -199,12 +251,6 @@ class LanguageModel:
         if settings.mode != "none" and settings.mode not in tags:
             raise TreadleError(f"This model has no tag for mode {settings.mode}. It has: {', '.join(tags) or 'none'}.")
         return None if settings.mode == "none" else settings.mode
-
-
-def _sampling(options: dict[str, Any]) -> Sampling:
-    """None means the default, and one stop string needs no list."""
-    given = {key: value for key, value in options.items() if value is not None}
-    return parse(Sampling, {**given, "stop": [given["stop"]]} if isinstance(given.get("stop"), str) else given)
 
 
 def _as_list(ids: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Writing so that a crash loses nothing: a file or a folder appears whole, or not at all."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -9,16 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, reading
 
-FORMAT = 1  # of runs, checkpoints and token stores
+FORMAT = 2  # of the runs, checkpoints and token stores that we write; we read all earlier ones too
 PARTIAL = ".partial-"  # begins the name of what is still being written
 
 
 def check_format(description: dict[str, Any], folder: Path) -> dict[str, Any]:
-    if description.get("format") != FORMAT:
+    if description.get("format") not in range(1, FORMAT + 1):
         raise TreadleError(
-            f"{folder} is in format {description.get('format')}, and this treadle reads only {FORMAT}. Upgrade it."
+            f"{folder} is in format {description.get('format')}, and this treadle reads up to {FORMAT}. Upgrade it."
         )
     return description
 
@@ -26,6 +27,11 @@ def check_format(description: dict[str, Any], folder: Path) -> dict[str, Any]:
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise TreadleError(f"{folder} already exists and is not an empty folder. Choose another place.")
+
+
+def is_writable(path: Path) -> bool:
+    """Whether the folder can be written to or, if it is not there yet, made."""
+    return os.access(next(each for each in (path, *path.absolute().parents) if each.exists()), os.W_OK)
 
 
 @contextlib.contextmanager
@@ -62,6 +68,11 @@ def new_folder(path: Path, or_existing: bool = False) -> Iterator[Path]:
 def write_json(path: Path, content: Any) -> None:
     with atomically(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def checksum(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remove(path: Path) -> None:

@@ -4,8 +4,10 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,9 +16,9 @@ from treadle import ops
 from treadle.checkpoints import native
 from treadle.checkpoints.families import FAMILIES
 from treadle.checkpoints.family import Family, Stored
-from treadle.checkpoints.locate import MODEL_FILE, locate
+from treadle.checkpoints.locate import ADAPTER_FILE, MODEL_FILE, locate
 from treadle.checkpoints.resize import resize
-from treadle.checkpoints.tensor_files import TensorFiles, weight_files
+from treadle.checkpoints.tensor_files import HeldTensors, TensorFiles, weight_files
 from treadle.errors import TreadleError, read_json, reading
 from treadle.model import Transformer
 from treadle.model.weights import assign, is_large_matrix
@@ -26,26 +28,40 @@ from treadle.text import Tokenizer
 from treadle.text.files import read_tokenizer
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_ADAPTERS = r".*\.lora_(up|down)"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path | None  # None for a model in memory
     config: ModelConfig
     family: str | None  # the one that it is in, or that it was trained from
     tokenizer: Tokenizer | None
-    files: TensorFiles
+    files: TensorFiles | HeldTensors
     places: dict[str, Stored]  # each of our parameters, in the files
+
+    @staticmethod
+    def of(model: Transformer, tokenizer: Tokenizer | None, family: str | None) -> "Checkpoint":
+        """A loaded model as it is now, with any changes to its weights."""
+        if not isinstance(model.head_weight, Tensor):
+            raise TreadleError("A model in int8 cannot be exported or trained. Load it without that precision.")
+        files = HeldTensors({name: parameter.detach() for name, parameter in model.named_parameters()})
+        places = _match("the loaded model", model.config, files, Stored, _ADAPTERS)
+        return Checkpoint(None, model.config, family, tokenizer, files, places)
+
+    @property
+    def name(self) -> str:
+        return str(self.folder or "the loaded model")
 
     def needs_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise TreadleError(f"{self.folder} has no tokenizer.json, spiece.model, or vocab.json and merges.txt.")
+            raise TreadleError(f"{self.name} has no tokenizer.json, spiece.model, or vocab.json and merges.txt.")
         return self.tokenizer
 
     def require_embeddings_for(self, tokenizer: Tokenizer, config: ModelConfig) -> None:
         if len(tokenizer) > config.vocabulary:
             raise TreadleError(
-                f"The tokenizer in {self.folder} has {len(tokenizer)} tokens, but the model only {config.vocabulary}."
+                f"The tokenizer in {self.name} has {len(tokenizer)} tokens, but the model only {config.vocabulary}."
             )
 
     def load(
@@ -76,9 +92,13 @@ class Checkpoint:
         `config` may have a longer context or more tokens. Embeddings from `known_tokens` on are made anew.
         """
         shapes = Transformer(config or self.config).shapes()
-        for name, value in self._weights(merge_lora):
-            yield name, resize(name, value, shapes[name], known_tokens)
-        yield from ((name, self.files[name]) for name in self.files if ".lora_" in name and not merge_lora)
+        with ThreadPoolExecutor(1) as beside:
+            verified = beside.submit(native.verify, self.folder, "model.safetensors") if self.folder else None
+            for name, value in self._weights(merge_lora):
+                yield name, resize(name, value, shapes[name], known_tokens)
+            yield from ((name, self.files[name]) for name in self.files if ".lora_" in name and not merge_lora)
+            if verified:
+                verified.result()
         self.files.close()
 
     def _dtypes(self, device: torch.device, precision: Precision | None) -> tuple[torch.dtype | None, torch.dtype]:
@@ -102,7 +122,7 @@ class Checkpoint:
             if place.name != held_name:
                 held_name, held = place.name, self.files[place.name]
             if held.dtype not in DTYPES.values():
-                raise TreadleError(f"The tensor {place.name} in {self.folder} is {held.dtype}, not fp32, fp16 or bf16.")
+                raise TreadleError(f"The tensor {place.name} in {self.name} is {held.dtype}, not fp32, fp16 or bf16.")
             value = place.within(held, self.config)
             up, down = (name.removesuffix("weight") + part for part in ("lora_up", "lora_down"))
             yield (
@@ -111,13 +131,23 @@ class Checkpoint:
             )
 
 
-def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+class Loaded(Protocol):
+    """A `LanguageModel`, which may stand wherever a model's name may."""
+
+    def checkpoint(self) -> Checkpoint: ...
+
+
+def open_checkpoint(name: str | os.PathLike[str] | Loaded) -> Checkpoint:
     """Everything that can be wrong with a model is found here, before any long work."""
-    folder = locate(name)
+    if not isinstance(name, str | os.PathLike):
+        if not hasattr(name, "checkpoint"):
+            raise TreadleError(f"Expected a model's name, a folder or a loaded model, not {name!r:.60}.")
+        return name.checkpoint()
+    folder = locate(name, check=read_config)
     config, family = read_config(folder)
     files = TensorFiles(weight_files(folder))
     if (folder / MODEL_FILE).exists():
-        places = _match(folder, config, files, Stored, r".*\.lora_(up|down)")
+        places = _match(folder, config, files, Stored, _ADAPTERS)
     else:
         assert family is not None
         config, places = _match_family(folder, config, files, FAMILIES[family])
@@ -128,6 +158,11 @@ def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
 def read_config(folder: Path) -> tuple[ModelConfig, str | None]:
     if (folder / MODEL_FILE).exists():
         return native.read_config(folder)
+    if (folder / ADAPTER_FILE).exists():
+        raise TreadleError(
+            f"{folder} holds a PEFT adapter ({ADAPTER_FILE}), which treadle cannot apply. "
+            "Merge it into its base with PEFT's merge_and_unload, and save the result."
+        )
     path = folder / "config.json"
     if not path.exists():
         raise TreadleError(f"{folder} is not a model: it has no config.json, and is not a run's folder.")
@@ -149,8 +184,8 @@ def _match_family(
 ) -> tuple[ModelConfig, dict[str, Stored]]:
     def place(name: str) -> Stored:
         stored = family.stored(name, config)
-        short = stored.name.removeprefix(family.base)
-        return stored._replace(name=short) if short in files else stored
+        spellings = (stored.name.removeprefix(family.base), stored.name, *family.copies.get(stored.name, ()))
+        return stored._replace(name=next((each for each in spellings if each in files), stored.name))
 
     head, embedding, unused = place("head.weight").name, place("embedding.weight").name, family.unused
     if config.tied and head in files and embedding in files:
@@ -162,7 +197,7 @@ def _match_family(
 
 
 def _match(
-    folder: Path, config: ModelConfig, files: TensorFiles, place: Callable[[str], Stored], unused: str
+    folder: object, config: ModelConfig, files: TensorFiles | HeldTensors, place: Callable[[str], Stored], unused: str
 ) -> dict[str, Stored]:
     places = {}
     for name, parameter in Transformer(config).named_parameters():

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from treadle.checkpoints.checkpoint import open_checkpoint
+from treadle.checkpoints.checkpoint import Loaded, open_checkpoint
 from treadle.checkpoints.families import FAMILIES
 from treadle.checkpoints.family import Family
 from treadle.checkpoints.gguf import gguf_obstacle, write_gguf
@@ -23,13 +23,13 @@ from treadle.settings.loading import Loading, Precision
 from treadle.settings.model import ModelConfig
 from treadle.storage import atomically, new_folder, require_unused, write_json
 from treadle.text import Tokenizer
-from treadle.text.files import write_tokenizer
+from treadle.text.files import token_ids, write_tokenizer
 
 Format = Literal["hf", "gguf"]
 
 
 def export(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Loaded,
     out: str | os.PathLike[str],
     format: Format | None = None,
     precision: Precision | None = None,
@@ -47,7 +47,7 @@ def export(
     config = with_context(checkpoint.config, settings.context)
     tokenizer = checkpoint.needs_tokenizer() if format == "gguf" else checkpoint.tokenizer
     if obstacle := obstacles(config, checkpoint.family, tokenizer)[format]:
-        raise TreadleError(f"Cannot export {model} as {format}: {obstacle}.")
+        raise TreadleError(f"Cannot export {model if checkpoint.folder else checkpoint.name} as {format}: {obstacle}.")
     family = nearest_family(config, checkpoint.family)
     loaded = checkpoint.load(torch.device("cpu"), precision, config)
     if format == "hf":
@@ -100,11 +100,7 @@ def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Token
     if closed:
         theirs["decoder_start_token_id"] = 0
     if tokenizer is not None:
-        write_tokenizer(tokenizer, folder, closed)
-        roles = tokenizer.roles
-        starts = ("decoder_start_token_id", "pad_token_id") if closed else ("bos_token_id",)
-        theirs.update(dict.fromkeys(starts, roles.start), eos_token_id=roles.end)
-        generation = {**dict.fromkeys(starts, roles.start), "eos_token_id": roles.stops}
-        write_json(folder / "generation_config.json", generation)
+        write_tokenizer(tokenizer, folder, closed, config.context)
+        theirs = {**tokenizer.inherited.config, **theirs, **token_ids(tokenizer, closed)}
     write_json(folder / "config.json", theirs)
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # the library lets only its owner read it

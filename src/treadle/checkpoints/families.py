@@ -252,14 +252,14 @@ def _llama_weights(experts: dict[str, str] | None = None) -> dict[str, str | Sto
 
 
 def _windows(default: int | None, switched: bool = False, by_layer: bool = False) -> Translation:
-    """Qwen's window needs a switch too, and may cover only some layers."""
+    """Qwen's window needs a switch too, and by default covers only the later layers. `layer_types` overrides that."""
 
     def read(theirs: Json) -> Json:
         window = theirs.get("sliding_window", default)
         if not window or (switched and not theirs.get("use_sliding_window")):
             return {}
         layers = range(min(theirs["num_hidden_layers"], 1024))
-        sliding = [not by_layer or layer >= theirs.get("max_window_layers", 28) for layer in layers]
+        sliding = [not (switched and by_layer) or layer >= theirs.get("max_window_layers", 28) for layer in layers]
         if by_layer and theirs.get("layer_types"):
             sliding = [kind == "sliding_attention" for kind in theirs["layer_types"]]
         return {"window": window, "attention": ["window" if each else "global" for each in sliding]}
@@ -269,7 +269,7 @@ def _windows(default: int | None, switched: bool = False, by_layer: bool = False
         theirs: Json = {"sliding_window": config.window if used else None}
         if switched:
             theirs["use_sliding_window"] = used
-        if by_layer:
+        if by_layer and (switched or len(set(_each_layer(config, "window", "global"))) > 1):
             theirs["layer_types"] = _each_layer(config, "sliding_attention", "full_attention")
         return theirs
 
@@ -294,7 +294,7 @@ MISTRAL = replace(
     name="mistral",
     architecture="MistralForCausalLM",
     fields=_llama_fields(32000, 131072, 14336, 8),
-    translations=(rotary_translation(), _windows(4096)),
+    translations=(rotary_translation(), _windows(4096, by_layer=True)),
 )
 QWEN2 = replace(
     LLAMA,
@@ -442,6 +442,7 @@ T5 = Family(
     translations=(_t5_translation("relu", may_scale_head=True),),
     required={"pruned_heads": None},
     weights={"embedding": "shared", "head": "lm_head", **_t5_stack("encoder"), **_t5_stack("decoder")},
+    copies={"shared.weight": ("decoder.embed_tokens.weight", "encoder.embed_tokens.weight")},
     unused=r"(en|de)coder\.embed_tokens\.weight|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",
 )
 MT5 = replace(

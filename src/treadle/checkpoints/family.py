@@ -65,6 +65,7 @@ class Family:
     translations: tuple[Translation, ...] = ()
     required: Json = field(default_factory=dict)  # their keys of which we support only this value
     base: str = ""  # a prefix of tensor names that some files leave out
+    copies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names under which files keep a tensor
     unused: str = "(?!)"  # tensors that real files carry and no model reads
 
     def read(self, theirs: Json) -> ModelConfig:

@@ -13,6 +13,7 @@ from treadle.model import Transformer
 from treadle.model.positions import frequencies, rotary_frequencies
 from treadle.settings.model import ModelConfig
 from treadle.text import Tokenizer
+from treadle.text.files import named_token
 
 _ARCHITECTURES = {
     "gpt2": "gpt2",
@@ -22,7 +23,16 @@ _ARCHITECTURES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
 }
+_SAMPLING = {  # generation_config.json's settings, and how each is written
+    "temperature": "add_sampling_temp",
+    "top_k": "add_sampling_top_k",
+    "top_p": "add_sampling_top_p",
+    "min_p": "add_sampling_min_p",
+    "repetition_penalty": "add_sampling_penalty_repeat",
+}
 _FUSED = ("gpt2", "gptneox")  # these hold query, key and value in one tensor
+# llama.cpp's name for each pattern that splits text into words, with a part that tells it from the others.
+_PATTERN_MARKS = {"llama-bpe": r"\p{L}+|\p{N}{1,3}|", "qwen2": r"\p{L}+|\p{N}|", "tekken": r"\p{M}]*|\p{N}|"}
 _NAMES = {
     "embedding": "token_embd",
     "decoder.positions.table": "position_embd",
@@ -139,7 +149,7 @@ def _splitting_rule(layout: dict[str, Any]) -> str | None:
     kinds = [step.get("type") for step in steps]
     if kinds == ["Split", "ByteLevel"]:
         pattern = steps[0]["pattern"].get("Regex", "")
-        return "llama-bpe" if r"\p{L}+|\p{N}{1,3}|" in pattern else "qwen2" if r"\p{L}+|\p{N}|" in pattern else None
+        return next((name for name, mark in _PATTERN_MARKS.items() if mark in pattern), None)
     return {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}.get(tuple(kinds))
 
 
@@ -165,12 +175,20 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: int) -> N
     if pieces:  # it merges by the result's score, so an earlier merge gets a higher one
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(each, len(merges))) for each in spellings])
+        writer.add_add_space_prefix(tokenizer.spelling(tokenizer.encode("a")[0]).startswith("▁"))
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(roles.start)
     writer.add_eos_token_id(roles.end)
     if roles.stops[-1] != roles.end:  # the end of a reply
         writer.add_eot_token_id(roles.stops[-1])
+    if tokenizer.unknown is not None:
+        writer.add_unk_token_id(tokenizer.unknown)
+    if pad := named_token(tokenizer.inherited.options, "pad_token"):
+        writer.add_pad_token_id(tokenizer.backend.token_to_id(pad) or 0)
+    for key, add in _SAMPLING.items():
+        if (value := tokenizer.inherited.generation.get(key)) is not None:
+            getattr(writer, add)(value)
     writer.add_add_bos_token(bool(tokenizer.opening))
     if roles.chat_template:
         writer.add_chat_template(roles.chat_template)

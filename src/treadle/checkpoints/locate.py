@@ -1,20 +1,31 @@
 """From what a user calls a model to the folder that holds it."""
 
+import contextlib
 import os
-import re
+from collections.abc import Callable
 from pathlib import Path
 
 from treadle.checkpoints.tensor_files import WEIGHT_FILES, shard_names, weight_files
 from treadle.errors import TreadleError, read_json
+from treadle.hub import Repository, model_named
+from treadle.settings.presets import PRESETS
 from treadle.text import Tokenizer
 from treadle.text.files import FILES, read_tokenizer
 
 RUN_FILE = "run.json"
 MODEL_FILE = "treadle.json"
+PROGRESS_FILE = "progress.json"
+ADAPTER_FILE = "adapter_config.json"
+_SMALL_FILES = ("config.json", ADAPTER_FILE, *FILES)
 
 
-def locate(name: str | os.PathLike[str], weights: bool = True) -> Path:
-    """A folder as it is, a run's newest checkpoint, or a hub model's cached copy, fetched if need be."""
+def locate(
+    name: str | os.PathLike[str], weights: bool = True, check: Callable[[Path], object] = lambda _: None
+) -> Path:
+    """A folder as it is, a run's newest checkpoint, or a hub model's cached copy, fetched if need be.
+
+    `check` sees a hub model's folder, and may refuse it, before its weights are fetched.
+    """
     path = Path(name).expanduser()
     if (path / RUN_FILE).exists():
         if saved := saved_steps(path):
@@ -22,13 +33,33 @@ def locate(name: str | os.PathLike[str], weights: bool = True) -> Path:
         raise TreadleError(f"The run {path} has no checkpoint yet. Run its train command again.")
     if path.is_dir():
         return path
+    if path.name == "best" and (path.parent / RUN_FILE).exists():  # in a copy of the run that lost its links
+        if best := best_checkpoint(path.parent):
+            return best
+        raise TreadleError(f"The run {path.parent} has no best checkpoint, since none was validated.")
     if path.exists():
         raise TreadleError(f"{path} is a file. Give the folder that holds the model.")
-    if path.name == "best" and (path.parent / RUN_FILE).exists():
-        raise TreadleError(f"The run {path.parent} has no best checkpoint, since none was validated.")
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not isinstance(name, str) or not (repository := model_named(name)):
         raise TreadleError(f"There is no folder {path}.")
-    return _cached(name, weights) or _download(name, weights)
+    return _from_hub(repository, weights, check)
+
+
+def is_preset(name: object) -> bool:
+    """Refuses a preset's name where a model in the working directory has it too."""
+    if not isinstance(name, str) or name not in PRESETS:
+        return False
+    if any(Path(name, file).exists() for file in (RUN_FILE, MODEL_FILE, "config.json")):
+        raise TreadleError(
+            f"'{name}' is both a preset, with random weights, and the model in ./{name}. For the model, write "
+            f"./{name}. For the preset, add --fresh to train, or rename the folder."
+        )
+    return True
+
+
+def commit_of(name: str, folder: Path | None) -> str | None:
+    """Which commit of a hub model `locate` found, or None if `name` is a local folder."""
+    is_from_hub = folder and folder.parent.name == "snapshots" and not Path(name).expanduser().exists()
+    return folder.name if folder and is_from_hub else None
 
 
 def named_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
@@ -40,49 +71,64 @@ def named_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
 
 def saved_steps(run: Path) -> list[Path]:
     """A run's complete checkpoints, oldest first."""
-    found = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdigit()]
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    return sorted((path for path in run.glob("checkpoints/step-*") if path.name[5:].isdigit()), key=step_of)
 
 
-def _cached(name: str, weights: bool) -> Path | None:
-    """Looked up in the hub's documented cache layout, since importing its client takes longer than a load."""
-    from huggingface_hub import constants
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+
+def validation_losses(run: Path) -> dict[Path, float]:
+    """Of the checkpoints that were scored on the data that the run now holds out."""
+    losses, first = {}, read_json(run / RUN_FILE).get("held_out_since", 0)
+    for path in saved_steps(run):
+        with contextlib.suppress(TreadleError):  # a damaged checkpoint is not the best
+            if step_of(path) >= first and isinstance(loss := read_json(path / PROGRESS_FILE).get("valid_loss"), float):
+                losses[path] = loss
+    return losses
+
+
+def best_checkpoint(run: Path) -> Path | None:
+    losses = validation_losses(run)
+    return min(losses, key=losses.__getitem__, default=None)
+
+
+def _from_hub(repository: Repository, weights: bool, check: Callable[[Path], object]) -> Path:
+    cached = repository.cached()
+    cached = cached if cached and _is_whole(cached, repository.files_of(cached.name), weights) else None
+    if cached and repository.is_fresh():
+        return cached
     try:
-        commit = (repository / "refs" / "main").read_text().strip()
-        folder, listing = repository / "snapshots" / commit, repository / "trees" / f"{commit}.json"
-        needed = [folder / "config.json", *(weight_files(folder) if weights else [])]
-        if listing.exists():  # of all that the hub has, so a download that was cut short shows
-            offered = read_json(listing).get("files", FILES)
-            wanted = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-            needed += [folder / each for each in (wanted if wanted[0] in offered else FILES) if each in offered]
-        elif not any((folder / each).exists() for each in ("tokenizer.json", "spiece.model", "merges.txt")):
-            return None
-    except (OSError, TreadleError):
-        return None
-    return folder if all(path.exists() for path in needed) else None
-
-
-def _download(name: str, weights: bool) -> Path:
-    import huggingface_hub as hub
-
-    try:
-        available = set(hub.list_repo_files(name))
-        wanted = [each for each in ("config.json", *FILES) if each in available]
-        folder = Path(hub.snapshot_download(name, allow_patterns=wanted))
-        # The weights come last, so that a copy which has them is complete.
-        for kind in WEIGHT_FILES if weights else ():
-            if (index := f"{kind}.index.json") in available:
-                return Path(
-                    hub.snapshot_download(name, allow_patterns=shard_names(Path(hub.hf_hub_download(name, index))))
-                )
-            if kind in available:
-                return Path(hub.hf_hub_download(name, kind)).parent
-    except Exception as error:  # the client passes on the errors of its HTTP library
-        cause = str(error).strip().partition("\n")[0]
-        raise TreadleError(
-            f"'{name}' is not a folder here, and Hugging Face did not provide it ({cause}). "
-            "Check the name, the connection, and for a gated model HF_TOKEN."
-        ) from None
+        pinned, available = repository.listing()
+    except TreadleError:
+        if cached is None:
+            raise
+        repository.remember(cached.name)  # so that a machine without a network waits for one only once a day
+        return cached
+    if not (wanted := [name for name in _SMALL_FILES if name in available]):
+        raise TreadleError(f"{repository.name} is not a model that treadle reads: it has no config.json.")
+    folder = pinned.download_all(wanted)
+    check(folder)
+    for kind in WEIGHT_FILES if weights else ():
+        if (index := f"{kind}.index.json") in available:
+            pinned.download_all(shard_names(pinned.download(index)))
+            break
+        if kind in available:
+            pinned.download(kind)
+            break
+    repository.remember(folder.name)  # only now, so that an update that is cut short leaves the old copy in use
     return folder
+
+
+def _is_whole(folder: Path, offered: list[str] | None, weights: bool) -> bool:
+    """Whether a cached copy has all that we need. `offered` is all that the hub has, where that is known."""
+    try:
+        needed = [folder / "config.json", *(weight_files(folder) if weights else [])]
+    except TreadleError:
+        return False
+    if offered is None:
+        has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "spiece.model", "merges.txt"))
+        return has_tokenizer and all(path.exists() for path in needed)
+    enough = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json", ADAPTER_FILE)
+    needed += [folder / name for name in (enough if "tokenizer.json" in offered else _SMALL_FILES) if name in offered]
+    return all(path.exists() for path in needed)

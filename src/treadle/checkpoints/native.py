@@ -4,11 +4,11 @@ import dataclasses
 import json
 from pathlib import Path
 
-from treadle.checkpoints.locate import MODEL_FILE
-from treadle.errors import read_json, reading
+from treadle.checkpoints.locate import MODEL_FILE, PROGRESS_FILE
+from treadle.errors import TreadleError, read_json, reading
 from treadle.settings.fields import parse
 from treadle.settings.model import ModelConfig
-from treadle.storage import FORMAT, check_format
+from treadle.storage import FORMAT, check_format, checksum
 from treadle.text import Tokenizer
 from treadle.text.files import write_tokenizer
 
@@ -18,6 +18,15 @@ def describe_model(folder: Path, config: ModelConfig, tokenizer: Tokenizer, fami
     write_tokenizer(tokenizer, folder, closed=config.arch == "encoder-decoder")
     description = {"format": FORMAT, "family": family, "config": dataclasses.asdict(config)}
     (folder / MODEL_FILE).write_text(json.dumps(description, indent=2), encoding="utf-8")
+
+
+def verify(folder: Path, *names: str) -> None:
+    """Compare files of a run's checkpoint with the checksums that they were written with."""
+    if (folder / PROGRESS_FILE).exists():
+        recorded = read_json(folder / PROGRESS_FILE).get("checksums", {})
+        for name in names:
+            if name in recorded and checksum(folder / name) != recorded[name]:
+                raise TreadleError(f"{folder / name} has changed since it was written.")
 
 
 def read_config(folder: Path) -> tuple[ModelConfig, str | None]:

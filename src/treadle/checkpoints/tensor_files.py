@@ -78,6 +78,17 @@ class TensorFiles(Mapping[str, Tensor]):
         self._path, self._open, self._bytes_read = None, {}, 0
 
 
+class HeldTensors(dict[str, Tensor]):
+    """The same interface, for the weights of a model in memory."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.items()}
+
+    def close(self) -> None:
+        pass
+
+
 def write_tensors(path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterator[Tensor]) -> str:
     """Write fp32 tensors as safetensors, one at a time, which the library cannot. Returns the file's SHA-256."""
     header, end = {}, 0

@@ -10,8 +10,6 @@ from treadle.errors import RunFailed, TreadleError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # By default OpenMP's idle threads spin for milliseconds. Beside another busy program that is 20x slower.
-    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     try:
         verb, options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         # Imported only now, so that help and mistakes in flags do not wait for PyTorch.

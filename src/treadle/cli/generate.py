@@ -11,7 +11,7 @@ import treadle
 from treadle.errors import TreadleError, reading
 from treadle.settings.fields import parse, take
 from treadle.settings.loading import Loading
-from treadle.settings.sampling import Sampling
+from treadle.settings.sampling import SAMPLER_SETTINGS, Sampling
 
 _BATCH = 256  # prompts of a file that are answered before any is printed
 
@@ -20,19 +20,24 @@ def run_generate(
     model: str,
     prompt: str | None = None,
     prompts: str | None = None,
+    template: str | None = None,
     interactive: bool = False,
-    chat: bool = False,
+    chat: bool | None = None,
     system: str | None = None,
     as_json: bool = False,
     **options: Any,
 ) -> None:
     if (prompt is not None) + (prompts is not None) + interactive > 1:
         raise TreadleError("Give only one of a prompt, --prompts and --interactive.")
+    if template is not None and prompts is None:
+        raise TreadleError("--prompt names a column of --prompts. Give a prompt itself after the model, with no flag.")
     if system is not None and not chat:
         raise TreadleError("--system goes only with --chat.")
-    texts = [] if interactive else _read_prompts(Path(prompts)) if prompts else [_read_prompt(prompt)]
+    text = None if interactive or prompts else _read_prompt(prompt)
     lm = _load(model, options)
     history = [] if system is None else [{"role": "system", "content": system}]
+    if prompts:
+        _answer_file(lm, Path(prompts), template, chat, history, as_json, options)
 
     def encoded(text: str) -> Any:
         return lm.encode_chat([*history, {"role": "user", "content": text}]) if chat else text
@@ -46,14 +51,8 @@ def run_generate(
         _report(stream.completion, options)
         return stream.completion.text
 
-    if prompts:
-        for start in range(0, len(texts), _BATCH):
-            batch = texts[start : start + _BATCH]
-            for text, result in zip(batch, lm.generate([encoded(each) for each in batch], **options), strict=True):
-                print(_as_json(result, prompt=text) if as_json else _shown(result.text) + "\n", flush=True)
-                _report(result, options)
-    elif not interactive:
-        answer(texts[0])
+    if text is not None:
+        answer(text)
     while interactive and (typed := _ask()) is not None:
         try:
             reply = answer(typed)
@@ -82,9 +81,13 @@ def _load(model: str, options: dict[str, Any]) -> "treadle.LanguageModel":
         gc.enable()
 
 
-def _report(result: Any, options: dict[str, Any]) -> None:
-    if "seed" not in options and float(options.get("temperature", 1)) and int(options.get("beams", 1)) == 1:
-        print(f"(seed {result.seed})", file=sys.stderr)
+def _report(result: Any, options: dict[str, Any], with_sampler: bool = True) -> None:
+    """Say what was chosen for the user, so that they can repeat it."""
+    chosen = dict(result.sampler) if with_sampler and options.keys().isdisjoint(SAMPLER_SETTINGS) else {}
+    if "seed" not in options and result.sampler["temperature"] and "beams" not in result.sampler:
+        chosen["seed"] = result.seed
+    if chosen:
+        print(f"({', '.join(f'{name} {value}' for name, value in chosen.items())})", file=sys.stderr)
     if getattr(result, "dropped", 0):
         print(f"({result.dropped} old tokens were dropped from the context)", file=sys.stderr)
 
@@ -96,12 +99,44 @@ def _read_prompt(prompt: str | None) -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
 
 
-def _read_prompts(path: Path) -> list[str]:
-    from treadle.data.readers import read_prompts
+def _answer_file(
+    lm: "treadle.LanguageModel",
+    path: Path,
+    template: str | None,
+    chat: bool | None,
+    system: list[dict[str, str]],
+    as_json: bool,
+    options: dict[str, Any],
+) -> None:
+    """Prompts are framed as the model's own data was, unless the flags say otherwise."""
+    from treadle.console import note
+    from treadle.data.encoding import as_messages, bare_prompt, encode_filled
+    from treadle.data.prompts import read_prompts
+    from treadle.data.summary import counted
 
-    if not (prompts := read_prompts(path)):
+    tuned = lm.tokenizer.roles.reading
+    chat = bool(tuned and tuned.chat) if chat is None else chat
+    prompts, columns = read_prompts(path, template, tuned)
+    if not prompts:
         raise TreadleError(f"{path} holds no prompts.")
-    return prompts
+    note(f"{counted(len(prompts), 'prompts')} from {columns}{', through the chat template' * chat}")
+
+    def encoded(prompt: Any) -> list[int]:
+        if chat:
+            return lm.encode_chat(
+                [*system, *(each for each in as_messages(prompt) if not system or each["role"] != "system")]
+            )
+        filled = bare_prompt(prompt)
+        if options.get("special_tokens") is False or (tuned and tuned.special_tokens):
+            return lm.encode(filled.text, options.get("special_tokens", True))
+        return lm.frame(encode_filled(lm.tokenizer, filled))
+
+    for start in range(0, len(prompts), _BATCH):
+        batch = prompts[start : start + _BATCH]
+        results = lm.generate([encoded(prompt) for prompt in batch], **options)
+        for prompt, result in zip(batch, results, strict=True):
+            print(_as_json(result, prompt=prompt.prompt.text) if as_json else _shown(result.text) + "\n", flush=True)
+            _report(result, options, with_sampler=prompt is prompts[0])
 
 
 def _ask() -> str | None:

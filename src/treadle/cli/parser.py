@@ -15,8 +15,8 @@ from treadle.settings.sampling import Sampling
 from treadle.settings.serving import Serving
 from treadle.settings.training import TrainSettings
 
-_MODEL = "Hugging Face id or folder, or a run's folder"
-_DATA = "file, folder or glob; may be repeated"
+_MODEL = "Hugging Face id (NAME or NAME@REVISION) or folder, or a run's folder"
+_DATA = "file, folder, glob or hf://datasets/OWNER/NAME; may be repeated"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,9 +63,19 @@ def _with_model(parser: argparse.ArgumentParser) -> None:
 def _generate(parser: argparse.ArgumentParser) -> None:
     _with_model(parser)
     parser.add_argument("prompt", nargs="?", help="text to continue; by default, or as -, standard input")
-    parser.add_argument("--prompts", metavar="FILE", help="a prompt on each line, or a table with a 'prompt' column")
+    parser.add_argument("--prompts", metavar="FILE", help="a prompt on each line, or a table of them")
+    parser.add_argument(
+        "--prompt",
+        dest="template",
+        metavar="COLUMN",
+        help="with --prompts: a column, or a template such as 'summarize: {article}'; by default the run's own",
+    )
     parser.add_argument("--interactive", action="store_true", help="answer one typed prompt after another")
-    parser.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
+    parser.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="put the prompt into the model's chat template; by default only for --prompts, if the run's data was",
+    )
     parser.add_argument("--system", metavar="TEXT", help="system message for --chat")
     add_flags(parser.add_argument_group("sampling"), Sampling)
 

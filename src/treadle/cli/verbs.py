@@ -8,6 +8,7 @@ from typing import Any
 
 import treadle
 from treadle.cli.flags import parse_assignment
+from treadle.console import note
 from treadle.errors import TreadleError, needs_extra
 from treadle.settings.evaluation import Scoring
 from treadle.settings.fields import merge, parse, take
@@ -23,7 +24,8 @@ def run_train(assignments: Sequence[str] = (), **options: Any) -> None:
     if outcome:
         losses = {"loss": outcome.loss, "held-out loss": outcome.valid_loss}
         listed = "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
-        print(f"{outcome.out}: {outcome.steps} steps{listed}")
+        print(f"{outcome.out}: {outcome.steps} steps{listed}", flush=True)
+        note(outcome.advice)
 
 
 def run_eval(model: str, as_json: bool = False, tasks: str | None = None, **options: Any) -> None:

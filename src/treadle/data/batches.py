@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.data.corpus import LENGTH, Corpus
+from treadle.data.corpus import CUT_AFTER, CUT_BEFORE, FLAGS, LENGTH, NO_OPENING, Corpus
 from treadle.data.objectives import PAIR, Example, Objective
 from treadle.data.packing import plan_rows
 from treadle.model import Document, Tokens
@@ -51,16 +51,22 @@ class Epochs:
 
     def _example(self, key: int, document: int, offset: int, length: int, denoiser: int, rate: float) -> Example:
         if denoiser == PAIR:
-            return self._objective.pair(*self.corpus.read_pair(document))
+            return pair_example(self.corpus, self._objective, document)
         return text_example(self.corpus, self._objective, document, offset, length, denoiser, rate, key)
+
+
+def pair_example(corpus: Corpus, objective: Objective, document: int) -> Example:
+    return objective.pair(*corpus.read_pair(document), opens=not corpus.documents[document, FLAGS] & NO_OPENING)
 
 
 def text_example(
     corpus: Corpus, objective: Objective, document: int, offset: int, length: int, denoiser: int, rate: float, key: int
 ) -> Example:
-    earlier = min(offset, 1)
+    """Where a text was cut, it neither begins nor ends: the model reads the token before, and learns no end token."""
+    flags = corpus.documents[document, FLAGS]
+    earlier = int(offset > 0 or bool(flags & CUT_BEFORE))
     ids = corpus.read(document, offset - earlier, earlier + length)
-    ends = offset + length == corpus.documents[document, LENGTH]
+    ends = offset + length == corpus.documents[document, LENGTH] and not flags & CUT_AFTER
     return objective.example(ids[earlier:], denoiser, rate, ends, ids[0] if earlier else None, key)
 
 

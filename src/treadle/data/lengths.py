@@ -62,11 +62,11 @@ def longest_text(task: Task, available: int, room: tuple[int, int, int], limits:
 
 @register_jitable
 def pair_lengths(prompt: int, response: int, head: int, limits: Limits) -> tuple[int, int]:
-    """How much of each is kept. The prompt gives way first, down to one token."""
+    """How much of each is kept. The prompt gives way first, down to half of the row."""
     if limits.target_context:
         return min(prompt, limits.context - head - 1), min(response, limits.target_context)
     room = limits.context + 1 - (head if prompt else max(head, 1))
-    kept = min(prompt, max(1, room - response))
+    kept = min(prompt, max(room // 2, room - response))
     return kept, min(response, room - kept)
 
 

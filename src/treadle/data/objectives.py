@@ -106,10 +106,16 @@ class Objective:
             targets = np.append(targets, controls.end)
         return self._laid_out(inputs, targets, denoiser, closed=task.kind == SPANS)
 
-    def pair(self, prompt: np.ndarray, response: np.ndarray, scored: np.ndarray | None = None) -> Example:
-        """A long prompt loses its middle, since instructions stand at one end or the other."""
+    def pair(
+        self, prompt: np.ndarray, response: np.ndarray, scored: np.ndarray | None = None, opens: bool = True
+    ) -> Example:
+        """A long prompt loses its middle, since instructions stand at one end or the other.
+
+        `opens` is false for a chat whose template does not begin with the tokenizer's BOS.
+        """
         kept, length = self.pair_lengths(len(prompt), np.ones(len(response), bool) if scored is None else scored)
-        inputs = np.concatenate([self.pair_head, prompt[: kept // 2], prompt[len(prompt) - (kept + 1) // 2 :]])
+        head = self.pair_head[0 if opens else len(self.controls.opening) :]
+        inputs = np.concatenate([head, prompt[: kept // 2], prompt[len(prompt) - (kept + 1) // 2 :]])
         example = self._laid_out(inputs, response[:length], PAIR, closed=False)
         if scored is None:
             return example

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 
@@ -20,6 +19,7 @@ from treadle.data.lengths import (
 )
 from treadle.data.objectives import PAIR, Objective
 from treadle.errors import TreadleError
+from treadle.ops.cpu.jit import jit
 from treadle.ops.noise import branch, random_word
 
 PIECE = np.dtype(
@@ -64,7 +64,7 @@ def _deal(tasks: np.ndarray, cumulative: np.ndarray, by_shape: bool, key: int, d
         ranks[place], denoisers[place], rates[place] = rank, denoiser, rate
 
 
-@numba.njit(cache=True)
+@jit()
 def _plan(
     documents: np.ndarray,
     order: np.ndarray,

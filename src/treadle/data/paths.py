@@ -1,81 +1,62 @@
-"""From what a user names to the files that it means, and opening those as text."""
+"""The kinds of data file, and opening one as text."""
 
 import codecs
 import contextlib
-import glob
 import gzip
-import hashlib
 import io
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, Any
+from pathlib import Path, PurePath
+from typing import IO, Any, NamedTuple
 
-from treadle.checkpoints.locate import RUN_FILE
-from treadle.console import note
 from treadle.errors import TreadleError, reading
+from treadle.storage import checksum
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
+MAX_RECORD = 2**28  # characters in one row of a table
 STORE_FILE = "store.json"
 TOKEN_KINDS = (".bin", ".npz")
 _COMPRESSED = (".gz", ".zst", ".zstd")
-JSON_KINDS, CSV_KINDS = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
-_IN_FOLDERS = (".txt", ".text", ".md", ".rst", "", ".parquet", *JSON_KINDS, *CSV_KINDS, *TOKEN_KINDS)
+JSON_KINDS = (".json", ".jsonl", ".ndjson")
+CSV_KINDS = (".csv", ".tsv")
+ARROW_KINDS = (".parquet", ".arrow")
+TABLE_KINDS = (*JSON_KINDS, *CSV_KINDS, *ARROW_KINDS)
 
 
-def kind_of(path: Path) -> str:
+class DataFile(NamedTuple):
+    """A file or a token store; or several text files that are paired by line, each as one column of a table."""
+
+    paths: tuple[Path, ...]
+    columns: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    @property
+    def is_table(self) -> bool:
+        return bool(self.columns) or kind_of(self.path) in TABLE_KINDS
+
+    @property
+    def is_store(self) -> bool:
+        return self.path.is_dir()
+
+    @property
+    def is_token_file(self) -> bool:
+        return kind_of(self.path) in TOKEN_KINDS and not self.is_store
+
+
+def kind_of(path: PurePath) -> str:
     """The suffix, in lower case and without that of any compression."""
     return Path(path.stem).suffix.lower() if path.suffix.lower() in _COMPRESSED else path.suffix.lower()
 
 
-def expand(name: str) -> list[Path]:
-    """The data files and token stores that a file, folder, glob or Megatron prefix stands for, in order."""
-    path = Path(name).expanduser()
-    if path.exists():
-        named = [path]
-    elif Path(f"{path}.idx").exists():
-        named = [Path(f"{path}.bin")]
-    else:
-        named = sorted(map(Path, glob.glob(str(path), recursive=True)))
-    if not named:
-        raise TreadleError(f"There is no file or folder {name}.")
-    files = [file for each in named for file in (_walk(each) if each.is_dir() else [each])]
-    files = list(dict.fromkeys(file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files))
-    if not files:
-        raise TreadleError(
-            f"{name} holds no data files. To take files of any type, use a glob such as '{path}/**/*.py'."
-        )
-    return files
-
-
-def _walk(top: Path) -> list[Path]:
-    taken: list[Path] = []
-    passed: list[Path] = []
-    seen = set()  # links may lead round in a circle
-    for folder, inner, names in os.walk(top, followlinks=True):
-        is_new = os.path.realpath(folder) not in seen and RUN_FILE not in names
-        seen.add(os.path.realpath(folder))
-        inner[:] = sorted(
-            each for each in inner if is_new and STORE_FILE not in names and each[0] != "." and each != "__MACOSX"
-        )
-        if STORE_FILE in names:
-            taken.append(Path(folder))
-        elif is_new:
-            for path in (Path(folder, name) for name in sorted(names) if name[0] != "." and not name.endswith(".idx")):
-                (taken if kind_of(path) in _IN_FOLDERS else passed).append(path)
-    if passed and taken:
-        note(f"Left out {len(passed)} files of other types in {top}, such as {passed[0].name}. A glob takes any type.")
-    return taken
-
-
 def digest(path: Path) -> str:
-    with reading(path), (path / STORE_FILE if path.is_dir() else path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return checksum(path / STORE_FILE if path.is_dir() else path)
 
 
 @contextlib.contextmanager
@@ -101,6 +82,12 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
                 f"{path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}. "
                 "Name the file's encoding with --encoding; Western Windows files use cp1252."
             ) from None
+
+
+def line_count(path: Path, encoding: str | None) -> int:
+    """Without the blank lines at the end, which editors add."""
+    with open_text(path, encoding) as file:
+        return max((number for number, line in enumerate(file, 1) if line.strip()), default=0)
 
 
 def _open_bytes(path: Path) -> Any:

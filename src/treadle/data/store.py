@@ -1,57 +1,77 @@
 """Our token store: records tokenised once, as a stream, into a folder. See docs/formats.md."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from treadle.data.corpus import LENGTH, PLAIN, Corpus, FileArray
+from treadle.data.corpus import (
+    FLAGS,
+    KEY,
+    LENGTH,
+    NO_OPENING,
+    PLAIN,
+    PROMPT,
+    Corpus,
+    FileArray,
+    content_keys,
+    document_table,
+)
+from treadle.data.encoding import Encoded, Encoder
 from treadle.data.paths import STORE_FILE
-from treadle.data.records import Chat, Pair, Record, Text
+from treadle.data.records import Dropped, Pair, Record, Text
+from treadle.data.summary import Summary
 from treadle.errors import TreadleError, read_json, reading
+from treadle.settings.data import Reading
+from treadle.settings.fields import parse
 from treadle.storage import FORMAT, check_format
 from treadle.text import Tokenizer
-from treadle.text.chat import PLAIN_TEMPLATE, chat_example
+from treadle.text.chat import ChatTemplate, own_template
+from treadle.text.files import read_tokenizer
+from treadle.text.messages import Conversation
 
-_BATCH_CHARACTERS = 2**19
-
-
-class _Encoded(NamedTuple):
-    ids: np.ndarray
-    continues: bool = False
-    scored: np.ndarray | None = None
+_SAME_RECORD = 128  # a flag, while a store is written: the next document is of the same conversation
 
 
-def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -> None:
+def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer, how: Reading) -> None:
     dtype = "<u2" if len(tokenizer) <= 2**16 else "<u4"
-    content, count, unknown, skipped = hashlib.sha256(), 0, 0, 0
+    content, tally, count = hashlib.sha256(), _Tally(), 0
     with contextlib.ExitStack() as stack:
-        tokens, starts, scored = (
-            stack.enter_context((folder / f"{name}.bin").open("wb")) for name in ("tokens", "documents", "scored")
+        tokens, starts, scored, flags = (
+            stack.enter_context((folder / f"{name}.bin").open("wb"))
+            for name in ("tokens", "documents", "scored", "flags")
         )
-        for batch in _encoded_batches(records, tokenizer):
-            table, flat = [], np.concatenate([each.ids for each in batch]).astype(dtype)
-            for each in batch:
-                if each.scored is not None and len(each.ids):
-                    scored.seek(count)  # the holes take no room on the disk
-                    scored.write(flags := each.scored.astype(np.uint8).tobytes())
-                    content.update(flags)
-                if not each.continues and len(each.ids):
-                    table.append((count, PLAIN if each.scored is None else each.scored.argmax()))
-                skipped += not each.continues and not len(each.ids)
-                count += len(each.ids)
-            unknown += int((flat == tokenizer.unknown).sum())
-            for file, array in ((tokens, flat), (starts, np.array(table, "<i8"))):
+        for batch in Encoder(tokenizer, how).batches(records):
+            table, own_flags, pieces = [], bytearray(), [np.zeros(0, np.int64)]
+            for encoded in batch:
+                tally.add(encoded)
+                for document in encoded.documents:
+                    if document.scored is not None:
+                        scored.seek(count)  # the holes take no room on the disk
+                        scored.write(mask := document.scored.astype(np.uint8).tobytes())
+                        content.update(mask)
+                    if not _continues(encoded.record):
+                        table.append((count, PLAIN if document.scored is None else document.scored.argmax()))
+                        is_last = document is encoded.documents[-1]
+                        own_flags.append(NO_OPENING * (not document.opens) + _SAME_RECORD * (not is_last))
+                    pieces.append(document.ids)
+                    count += len(document.ids)
+            ids = np.concatenate(pieces).astype(dtype)
+            tally.summary.unknown += int((ids == tokenizer.unknown).sum())
+            for file, array in ((tokens, ids), (starts, np.array(table, "<i8"))):
                 file.write(array.tobytes())
                 content.update(array.tobytes())
-    description = {"format": FORMAT, "dtype": dtype, "tokens": count, "unknown": unknown, "skipped": skipped}
-    description.update(tokenizer=tokenizer.fingerprint, framing=framing_of(tokenizer), content=content.hexdigest())
+            flags.write(own_flags)
+    _write_keys(folder, FileArray(folder / "tokens.bin", dtype))
+    description = {"format": FORMAT, "dtype": dtype, "tokens": count, "content": content.hexdigest()}
+    description |= {"tokenizer": tokenizer.fingerprint, "framing": framing_of(tokenizer)}
+    description |= {"summary": vars(tally.summary)}
     (folder / STORE_FILE).write_text(json.dumps(description, indent=2), encoding="utf-8")
 
 
@@ -59,80 +79,85 @@ def read_store(folder: Path, tokenizer: Tokenizer) -> Corpus:
     description = check_format(read_json(folder / STORE_FILE), folder)
     with reading(f"the token store {folder}"):
         if description["tokenizer"] != tokenizer.fingerprint:
-            raise TreadleError(f"{folder} was made with another tokenizer. Run treadle prepare again with this model.")
+            own = read_tokenizer(folder)
+            if own is None or not own.shares_vocabulary(tokenizer):
+                raise TreadleError(
+                    f"{folder} was made with another tokenizer. Run treadle prepare again with this model."
+                )
         tokens = FileArray(folder / "tokens.bin", description["dtype"], vocabulary=len(tokenizer))
         if len(tokens) != description["tokens"]:
             raise TreadleError(f"{tokens.path} is cut short. Delete {folder} and tokenise again.")
-        starts, prompts = np.fromfile(folder / "documents.bin", "<i8").reshape(-1, 2).T
-        documents = np.stack([np.zeros_like(starts), starts, np.diff(starts, append=len(tokens)), prompts], axis=1)
-        lengths = documents[:, LENGTH]
-        if lengths.sum() != len(tokens) or ((lengths <= 0) | (prompts < PLAIN) | (prompts >= lengths)).any():
-            raise TreadleError(f"{folder} is damaged. Delete it and tokenise again.")
-        if (prompts != PLAIN).any() and description["framing"] != framing_of(tokenizer):
+        documents = _read_documents(folder, tokens)
+        corpus = Corpus([tokens], [FileArray(folder / "scored.bin", "u1")], documents, description["content"])
+        if corpus.is_pair.any() and description["framing"] != framing_of(tokenizer):
             raise TreadleError(f"{folder} was made with another end token or chat template. Run treadle prepare again.")
-        scored = FileArray(folder / "scored.bin", "u1")
-        return Corpus(
-            [tokens], [scored], documents, description["content"], description["unknown"], description["skipped"]
-        )
+        if description["format"] == 1:
+            documents[:, KEY] = content_keys(tokens, documents)
+            return dataclasses.replace(corpus, summary=_summary_of_format_1(corpus, description, tokenizer))
+        documents[:, KEY] = np.fromfile(folder / "keys.bin", "<i8")
+        documents[:, FLAGS] = np.fromfile(folder / "flags.bin", "u1") & NO_OPENING
+        return dataclasses.replace(corpus, summary=parse(Summary, description["summary"]))
 
 
 def framing_of(tokenizer: Tokenizer) -> str:
     """A hash of what else the tokens of pairs and conversations depend on."""
-    own = None if tokenizer.roles.chat_template == PLAIN_TEMPLATE else tokenizer.roles.chat_template
-    return hashlib.sha256(repr((tokenizer.roles.end, own)).encode()).hexdigest()
+    return hashlib.sha256(repr((tokenizer.roles.end, own_template(tokenizer))).encode()).hexdigest()
 
 
-def _encoded_batches(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[list[_Encoded]]:
-    """The library tokenises one batch on all cores while Python reads the next and writes the last."""
-    with ThreadPoolExecutor(2) as pool:
-        pending: deque = deque()
-        for batch in _batches(records):
-            pending.append(pool.submit(_encode, batch, tokenizer))
-            if len(pending) > 2:
-                yield pending.popleft().result()
-        for future in pending:
-            yield future.result()
+def _read_documents(folder: Path, tokens: FileArray) -> np.ndarray:
+    starts, prompts = np.fromfile(folder / "documents.bin", "<i8").reshape(-1, 2).T
+    documents = document_table(starts, np.diff(starts, append=len(tokens)), prompts)
+    lengths = documents[:, LENGTH]
+    if lengths.sum() != len(tokens) or ((lengths <= 0) | (prompts < PLAIN) | (prompts >= lengths)).any():
+        raise TreadleError(f"{folder} is damaged. Delete it and tokenise again.")
+    return documents
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
-    for record in records:
-        batch.append(record)
-        size += 32 + (1024 if isinstance(record, Chat) else len(record[0]) + len(record[1] or ""))
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _write_keys(folder: Path, tokens: FileArray) -> None:
+    """The documents of one conversation all take the key of its last, so that they are held out together."""
+    keys = content_keys(tokens, _read_documents(folder, tokens))
+    lasts = np.flatnonzero(np.fromfile(folder / "flags.bin", "u1") & _SAME_RECORD == 0)
+    keys[lasts].repeat(np.diff(lasts, prepend=-1)).astype("<i8").tofile(folder / "keys.bin")
 
 
-def _encode(batch: list[Record], tokenizer: Tokenizer) -> list[_Encoded]:
-    texts: list[str] = []
-    for record in batch:
-        if isinstance(record, Text):
-            # A piece is tokenised after the characters that it follows, as it would be within the whole.
-            texts += [record.follows, record.follows + record.text] if record.follows else [record.text]
-        elif isinstance(record, Pair):
-            texts += record
-    encoded = iter(tokenizer.encode_batch(texts))
-    return [_next_encoded(record, encoded, tokenizer) for record in batch]
+def _continues(record: Record) -> bool:
+    return isinstance(record.content, Text) and record.content.follows is not None
 
 
-def _next_encoded(record: Record, encoded: Iterator[list[int]], tokenizer: Tokenizer) -> _Encoded:
-    if isinstance(record, Chat):
-        try:
-            ids, scored = chat_example(tokenizer, record.messages)
-        except TreadleError as error:
-            raise TreadleError(f"{record.where}: {error}") from None
-        ids = tokenizer.without_opening(ids)
-        return _Encoded(np.array(ids, np.int64), scored=np.array(scored[len(scored) - len(ids) :]))
-    ids = next(encoded)
-    if isinstance(record, Pair):
-        response = next(encoded)
-        whole = [*ids, *response, tokenizer.roles.end] if record.response.strip() else []
-        return _Encoded(np.array(whole, np.int64), scored=np.arange(len(whole)) >= len(ids))
-    if not record.follows:
-        return _Encoded(np.array(ids if record.text.strip() else [], np.int64))
-    joined = next(encoded)
-    clean_cut = joined[: len(ids)] == ids
-    return _Encoded(np.array(joined[len(ids) :] if clean_cut else tokenizer.encode(record.text), np.int64), True)
+class _Tally:
+    """Counts records for the summary. A long document counts once, however many pieces it comes in."""
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self._changes: set[str] = set()  # of the record so far
+
+    def add(self, encoded: Encoded) -> None:
+        summary, (content, kind, _) = self.summary, encoded.record
+        if isinstance(content, Dropped):
+            summary.dropped[content.reason] += 1
+            return
+        if not _continues(encoded.record):
+            self._changes = set()
+            framing = "through the chat template" if encoded.templated else "without a chat template"
+            columns, semicolon, unused = kind.partition("; unused")
+            summary.kinds[kind if isinstance(content, Text) else f"{columns}, {framing}{semicolon}{unused}"] += 1
+        summary.changed.update(change for change in encoded.changes if change not in self._changes)
+        self._changes.update(encoded.changes)
+        summary.templated |= encoded.templated
+        summary.bare_pairs |= isinstance(content, Pair) and not encoded.templated
+        prompt = encoded.documents[0].prompt
+        if summary.prompt is None and 0 < len(prompt) <= 200 and prompt.replace("\n", "").isprintable():
+            summary.prompt = prompt
+
+
+def _summary_of_format_1(corpus: Corpus, description: dict[str, Any], tokenizer: Tokenizer) -> Summary:
+    """Format 1 does not say which records were chats. Their prompts end as the template's generation prompt does."""
+    pairs = np.flatnonzero(corpus.is_pair)
+    ending = ChatTemplate(tokenizer).prompt(Conversation([{"role": "user", "content": "a"}]))[-2:] if len(pairs) else []
+    sample = pairs[:: max(1, len(pairs) // 100)]
+    are_chats = [corpus.read(each, 0, corpus.documents[each, PROMPT])[-2:].tolist() == ending for each in sample]
+    kinds = {"documents in a token store": len(corpus.documents) - len(pairs), "pairs in a token store": len(pairs)}
+    dropped = {"without text": description["skipped"]}
+    return Summary(
+        +Counter(kinds), +Counter(dropped), Counter(), description["unknown"], any(are_chats), not all(are_chats)
+    )

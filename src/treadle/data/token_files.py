@@ -2,61 +2,81 @@
 
 import hashlib
 import struct
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from treadle.data.corpus import PLAIN, Array, Corpus, FileArray
+from treadle.data.corpus import (
+    ARRAY,
+    CUT_AFTER,
+    FLAGS,
+    KEY,
+    LENGTH,
+    START,
+    Array,
+    Corpus,
+    FileArray,
+    blocks,
+    content_keys,
+    document_table,
+)
 from treadle.data.paths import TOKEN_KINDS
+from treadle.data.summary import Summary
 from treadle.errors import TreadleError, reading
+from treadle.text import Tokenizer
+from treadle.text.backends import END_OF_TEXT
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_CHOICES = 20240522
-_SCAN = 2**22
 
 
-def read_token_file(path: Path, vocabulary: int, end: int) -> Corpus:
-    """Documents end where the file's index says, and at each end token."""
+def read_token_file(path: Path, tokenizer: Tokenizer) -> Corpus:
+    """Documents end where the file's index says, and at each end token or BOS."""
     if path.suffix.lower() not in TOKEN_KINDS:
         raise TreadleError(f"{path} is a compressed token file. Decompress it, so that it can be read in place.")
     with reading(path):
-        cuts = np.zeros(0, np.int64)
+        cuts = None
         if path.suffix.lower() == ".npz":
-            arrays = _npz(path)
+            arrays, cuts = _npz(path), np.zeros(0, np.int64)
         elif path.with_suffix(".idx").exists():
             array, cuts = _megatron(path)
             arrays = [array]
         else:
-            arrays = [_flat(path, vocabulary)]
-        content = hashlib.sha256(cuts.tobytes())
-        tables = [_documents(index, array, cuts, path, vocabulary, end, content) for index, array in enumerate(arrays)]
-    return Corpus(
-        arrays, [None] * len(arrays), np.concatenate([np.zeros((0, 4), np.int64), *tables]), content.hexdigest()
-    )
+            arrays = [_flat(path, len(tokenizer))]
+        content = hashlib.sha256(b"" if cuts is None else cuts.tobytes())
+        tables = [_documents(index, array, cuts, path, tokenizer, content) for index, array in enumerate(arrays)]
+    documents = np.concatenate([document_table([], []), *tables])
+    summary = Summary(kinds=Counter({"documents of token ids": len(documents)}))
+    return Corpus(arrays, [None] * len(arrays), documents, content.hexdigest(), summary)
 
 
 def _documents(
-    index: int, array: Array, cuts: np.ndarray, path: Path, vocabulary: int, end: int, content: Any
+    index: int, array: Array, cuts: np.ndarray | None, path: Path, tokenizer: Tokenizer, content: Any
 ) -> np.ndarray:
+    """`cuts` is None for a stream of tokens, which may have been cut anywhere."""
+    separators = {tokenizer.roles.end, *tokenizer.opening, tokenizer.backend.token_to_id(END_OF_TEXT)} - {None}
     length, found = len(array), [np.zeros(0, np.int64)]
-    for start in range(0, length, _SCAN):
-        ids = array[start : min(start + _SCAN, length)]
-        if ids.min() < 0 or ids.max() >= vocabulary:
-            at = int(np.flatnonzero((ids < 0) | (ids >= vocabulary))[0])
+    for start, ids in blocks(array):
+        if ids.min() < 0 or ids.max() >= len(tokenizer):
+            at = int(np.flatnonzero((ids < 0) | (ids >= len(tokenizer)))[0])
             raise TreadleError(
-                f"{path}: token {start + at} is {ids[at]}, outside the vocabulary of {vocabulary}. "
+                f"{path}: token {start + at} is {ids[at]}, outside the vocabulary of {len(tokenizer)}. "
                 "Use the tokenizer that made the file."
             )
         content.update(np.ascontiguousarray(ids).data)
-        found.append(start + np.flatnonzero(ids == end))
-    ends = np.concatenate(found)
-    edges = np.unique(np.concatenate([[0, length], cuts, ends, ends + 1]))
-    starts, lengths = edges[:-1], np.diff(edges)
-    table = np.stack([np.full_like(starts, index), starts, lengths, np.full_like(starts, PLAIN)], axis=1)
-    return table[~np.isin(starts, ends)]
+        found += [start + np.flatnonzero(ids == separator) for separator in separators]
+    between = np.concatenate(found)
+    edges = np.unique(np.concatenate([[0, length], found[0] if cuts is None else cuts, between, between + 1]))
+    table = document_table(edges[:-1], np.diff(edges))[~np.isin(edges[:-1], between)]
+    table[:, ARRAY] = index
+    table[:, KEY] = content_keys(array, table)
+    if cuts is None and len(table) and table[-1, START] + table[-1, LENGTH] == length:
+        table[-1, FLAGS] = CUT_AFTER
+    return table
 
 
 def _npz(path: Path) -> list[Array]:

@@ -1,14 +1,17 @@
 """A treadle model inside EleutherAI's lm-evaluation-harness. Importing this needs the `eval` extra."""
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import lm_eval
 import numpy as np
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import postprocess_generated_text
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
@@ -18,7 +21,9 @@ from treadle.errors import TreadleError, reading, suggest
 from treadle.evaluation.perplexity import scoring_objective
 from treadle.evaluation.scores import score
 from treadle.language_model import LanguageModel
+from treadle.text.files import named_token
 
+_OUR_NAMES = {"num_beams": "beams", "no_repeat_ngram_size": "no_repeat_ngram", "typical_p": "typical"}
 _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 
 
@@ -38,10 +43,13 @@ class HarnessModel(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self.eot_token_id if self._across else self._lm.tokenizer.roles.start
+        """The tokenizer's BOS, or else its end token, as in the harness's own backend. The config may differ."""
+        tokenizer, options = self._lm.tokenizer, self._lm.tokenizer.inherited.options
+        has_bos = named_token(options, "bos_token") or tokenizer.opening or not options.get("eos_token")
+        return tokenizer.roles.start if has_bos and not self._across else self.eot_token_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._lm.tokenizer.encode(string) if add_special_tokens is False else self._lm.encode(string)
+        return self._lm.tokenizer.encode(string, True) if add_special_tokens is False else self._lm.encode(string)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         results = []
@@ -61,13 +69,15 @@ class HarnessModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
-        streams = [self._stream(*request.args) for request in requests]
+        # A task with `repeats` sends the same request several times, and each must be another sample.
+        repeats: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        streams = [self._stream(text, given, next(repeats[text])) for text, given in (each.args for each in requests)]
         for stream in streams:
             stream.start()
         texts = []
         with progress("Generating", len(streams)) as show:
-            for stream in streams:
-                texts.append("".join(stream))
+            for stream, request in zip(streams, requests, strict=True):
+                texts.append(postprocess_generated_text("".join(stream), _stops(request.args[1]), None))
                 show(len(texts))
         return texts
 
@@ -87,9 +97,9 @@ class HarnessModel(TemplateLM):
             np.array(context[max(0, len(context) - room) :], np.int64), np.array(answer, np.int64)
         )
 
-    def _stream(self, text: str, given: dict[str, Any]) -> Any:
-        options = dict(given)
-        until, sampled = options.pop("until", ()), options.pop("do_sample", None)
+    def _stream(self, text: str, given: dict[str, Any], choice: int) -> Any:
+        options = {_OUR_NAMES.get(name, name): value for name, value in given.items() if name != "until"}
+        sampled = options.pop("do_sample", None)
         lengths = [options.pop(key) for key in _LENGTH_KEYS if key in options]
         options["max_tokens"] = length = lengths[0] if lengths else 256
         if sampled is False or "temperature" not in options:
@@ -98,8 +108,13 @@ class HarnessModel(TemplateLM):
         room = self._lm.context if self._across else max(1, self._lm.context - length)
         if self._across:  # the harness's own backend counts an encoder's input into the decoder's limit
             options["max_tokens"] += min(len(ids), room) - 1
-        stops = [each for each in ([until] if isinstance(until, str) else until) if each]
-        return self._lm.stream(ids[-room:], **{"seed": 0, "stop": stops, "overflow": "drop", **options})
+        stops = _stops(given) if options.get("beams", 1) == 1 else []  # a search's text is cut afterwards
+        return self._lm.stream(ids[-room:], choice=choice, **{"seed": 0, "stop": stops, "overflow": "drop", **options})
+
+
+def _stops(options: dict[str, Any]) -> list[str]:
+    until = options.get("until") or ()
+    return [each for each in ([until] if isinstance(until, str) else until) if each]
 
 
 def run_tasks(

@@ -1,7 +1,7 @@
-"""Loss, perplexity and bits per byte on a user's data; and on pairs, exact match."""
+"""Loss, perplexity and bits per byte on a user's data."""
 
+import contextlib
 import itertools
-import json
 import math
 import os
 from collections.abc import Iterator
@@ -11,58 +11,104 @@ from typing import Any
 
 import numpy as np
 
-from treadle.checkpoints import open_checkpoint
+from treadle.checkpoints import Checkpoint, open_checkpoint
 from treadle.checkpoints.resize import with_context
 from treadle.console import note, progress
-from treadle.data.batches import text_example, token_count
+from treadle.data.batches import pair_example, text_example, token_count
+from treadle.data.columns import NoSuchColumns
 from treadle.data.corpus import LENGTH, Corpus
+from treadle.data.cuts import describe_cuts
 from treadle.data.lengths import SUFFIX, suffix_rate
 from treadle.data.objectives import Controls, Example, Objective
 from treadle.data.sources import Source
+from treadle.data.summary import section
 from treadle.errors import TreadleError
+from treadle.evaluation.predictions import predict
 from treadle.evaluation.scores import score
 from treadle.language_model import LanguageModel
 from treadle.ops import key_of
 from treadle.ops.devices import pick_device
-from treadle.settings.data import as_list
+from treadle.settings.data import Reading, as_list
 from treadle.settings.evaluation import Scoring
 from treadle.settings.fields import parse, take
 from treadle.settings.loading import Loading
 from treadle.settings.model import Arch
 from treadle.settings.objectives import MIXTURES
-from treadle.storage import atomically, require_unused
+from treadle.storage import require_unused
 from treadle.text import Tokenizer
+from treadle.text.chat import ChatTemplate, with_template_file
 
 NOISED_WINDOW = 192  # tokens of text under one draw of the noise, so that any context of 256 holds the example
 _SENTINELS = 10  # what such a window needs
 
 
-def evaluate(model: str | os.PathLike[str], data: Any, **options: Any) -> dict[str, Any]:
+def evaluate(model: str | os.PathLike[str] | LanguageModel, data: Any, **options: Any) -> dict[str, Any]:
     """Score each token of `data` once. The options are those of `Loading` and `Scoring`."""
-    loading = parse(Loading, take(Loading, options))
-    settings, device = parse(Scoring, options), pick_device(loading.device)
-    checkpoint = open_checkpoint(model)
-    config, tokenizer = with_context(checkpoint.config, loading.context), checkpoint.needs_tokenizer()
-    name = settings.objective or ("lm" if config.arch == "causal" else "prefix-lm")
-    if name == "lm" and config.arch == "encoder-decoder":
+    loading = take(Loading, options)
+    settings = parse(Scoring, options)
+    if isinstance(model, LanguageModel) and loading:
+        raise TreadleError(f"The model is already loaded, so give '{min(loading)}' to treadle.load.")
+    opened = model if isinstance(model, LanguageModel) else open_checkpoint(model)
+    own = opened.tokenizer if isinstance(opened, LanguageModel) else opened.needs_tokenizer()
+    tokenizer, arch = with_template_file(own, settings.chat_template), opened.config.arch
+    name = settings.objective or ("lm" if arch == "causal" else "prefix-lm")
+    if name == "lm" and arch == "encoder-decoder":
         raise TreadleError("An encoder-decoder cannot be scored with --objective lm. Use prefix-lm or span.")
-    corpus = Corpus.join([Source.open(each, settings.reading).corpus(tokenizer) for each in as_list(data)])
+    sources, corpora = _read(as_list(data), settings.reading, tokenizer)
+    corpus = Corpus.join(corpora) if arch == "causal" else Corpus.join(corpora).by_reply()
     if settings.predictions:
         require_unused(Path(settings.predictions))
         if not corpus.is_pair.all():
             raise TreadleError("--predictions needs data that is all prompt and response pairs.")
-    known = None
-    if name == "span" and len(tokenizer.sentinels) < _SENTINELS:
-        note("This model has no sentinels, so it is scored with untrained ones.")
-        known, tokenizer = len(tokenizer), tokenizer.with_controls(_SENTINELS, None)
-        config = replace(config, vocabulary=max(config.vocabulary, len(tokenizer)))
-    checkpoint.require_embeddings_for(tokenizer, config)
-    lm = LanguageModel(checkpoint.load(device, loading.precision, config, known), tokenizer, loading.context)
-    objective = scoring_objective(name, config.arch, tokenizer, lm.context)
+    if corpus.summary.templated:
+        tokenizer = tokenizer.with_roles(stops=ChatTemplate(tokenizer).stops)
+    lm = _loaded(opened, tokenizer, parse(Loading, loading), needs_sentinels=name == "span")
+    objective = scoring_objective(name, arch, lm.tokenizer, lm.context)
+    lines = [line for source, part in zip(sources, corpora, strict=True) for line in source.describe(part)]
+    note("\n".join(section("Data", [*lines, *describe_cuts(corpus, objective)])))
     result = {"objective": name, **_measure(lm, corpus, objective, settings.limit)}
     if settings.predictions:
-        result["exact_match"] = _predict(lm, corpus, objective, settings.limit, Path(settings.predictions))
+        result["exact_match"] = predict(lm, sources, objective, settings.limit, Path(settings.predictions))
     return result
+
+
+def _read(data: list[Any], reading: Reading, tokenizer: Tokenizer) -> tuple[list[Source], list[Corpus]]:
+    """Where the user names no columns, those that the model was tuned on are tried first."""
+    if not data:
+        raise TreadleError("There is no data to score.")
+    tuned = tokenizer.roles.reading
+    if tuned and reading.special_tokens is None:
+        reading = replace(reading, special_tokens=tuned.special_tokens)
+    if tuned and tuned.names_columns and not reading.names_columns:
+        columns = replace(
+            reading, prompt=tuned.prompt, response=tuned.response, text=tuned.text, messages=tuned.messages
+        )
+        with contextlib.suppress(NoSuchColumns):
+            sources = Source.open_all(data, columns, "validation")
+            return sources, [source.corpus(tokenizer) for source in sources]
+    sources = Source.open_all(data, reading, "validation")
+    return sources, [source.corpus(tokenizer) for source in sources]
+
+
+def _loaded(
+    opened: Checkpoint | LanguageModel, tokenizer: Tokenizer, loading: Loading, needs_sentinels: bool
+) -> LanguageModel:
+    known = None
+    if needs_sentinels and len(tokenizer.sentinels) < _SENTINELS:
+        note("This model has no sentinels, so it is scored with untrained ones.")
+        known = len(tokenizer)
+        tokenizer = tokenizer.with_special_tokens(_SENTINELS, None)
+    if isinstance(opened, LanguageModel):
+        if known is None:
+            return LanguageModel(opened.model, tokenizer, opened.context)
+        loading = Loading(device=str(opened.model.device), context=opened.context)
+        opened = opened.checkpoint()
+    config = with_context(opened.config, loading.context)
+    if known is not None:
+        config = replace(config, vocabulary=max(config.vocabulary, len(tokenizer)))
+    opened.require_embeddings_for(tokenizer, config)
+    model = opened.load(pick_device(loading.device), loading.precision, config, known)
+    return LanguageModel(model, tokenizer, loading.context)
 
 
 def scoring_objective(name: Any, arch: Arch, tokenizer: Tokenizer, context: int) -> Objective:
@@ -88,7 +134,7 @@ def _examples(corpus: Corpus, objective: Objective, limit: int | None) -> Iterat
     )
     for document, offset, length, is_pair in itertools.islice(places, limit):
         if is_pair:
-            yield objective.pair(*corpus.read_pair(document))
+            yield pair_example(corpus, objective, document)
             continue
         key = key_of(document, offset)
         rate = suffix_rate(task.rate, key / 2**32) if task.kind == SUFFIX else task.rate
@@ -117,31 +163,3 @@ def _measure(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int
         "bits_per_byte": nats / size / math.log(2),
         "tokens": tokens,
     }
-
-
-def _predict(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int | None, path: Path) -> float:
-    """Answer each prompt greedily. A match ignores the white space round it."""
-    examples = list(_examples(corpus, objective, limit))
-    prompts = [each.prompt for each in examples]
-    # Of a conversation, only the first reply: the targets up to the first break in their places.
-    wanted = [each.targets[each.scored == each.scored[0] + np.arange(len(each.scored))] for each in examples]
-    longest, matches = 2 * max(map(len, wanted)), 0
-    with (
-        atomically(path) as partial,
-        partial.open("w", encoding="utf-8") as file,
-        progress("Generating", len(prompts)) as show,
-    ):
-        for start in range(0, len(prompts), 64):
-            answers = lm.generate(
-                [each.tolist() for each in prompts[start : start + 64]], max_tokens=longest, temperature=0
-            )
-            for prompt, response, answer in zip(prompts[start:], wanted[start:], answers, strict=False):
-                record = {
-                    "prompt": lm.tokenizer.decode(prompt),
-                    "response": lm.tokenizer.decode(response),
-                    "prediction": answer.text,
-                }
-                matches += record["response"].strip() == answer.text.strip()
-                file.write(json.dumps(record, ensure_ascii=False) + "\n")
-            show(start + len(answers))
-    return matches / len(prompts)

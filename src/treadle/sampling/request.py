@@ -1,12 +1,14 @@
 """One text being written: its prompt, its new tokens, and the part of them that is within the context."""
 
 import secrets
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.errors import TreadleError
+from treadle.ops import key_of
 from treadle.sampling.sampler import Sampler
 from treadle.settings.model import ModelConfig
 from treadle.settings.sampling import Sampling
@@ -36,7 +38,6 @@ class Request:
         self.options, self.context = options, context
         self.stops = frozenset(token for token in stops if token < config.vocabulary)
         self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
-        self.sampler = Sampler(options, self.seed, choice, self.stops, breakers)
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] | None = None
@@ -53,6 +54,9 @@ class Request:
         across = config.arch == "encoder-decoder"
         prompt = self._fitted(list(prompt), context - (0 if across else len(begun)))
         check_ids(config, prompt=prompt)
+        # The prompt is in the key, or prompts that differ by a name would draw the same noise and end alike.
+        key = key_of(self.seed, choice, zlib.crc32(np.array(prompt, "<i8").tobytes()))
+        self.sampler = Sampler(options, key, self.stops, breakers)
         self.source = prompt if across else None
         self.prefix = len(prompt) if config.arch == "prefix" else 0
         self.window = np.array([*([] if across else prompt), *begun], np.int64)  # what the decoder sees

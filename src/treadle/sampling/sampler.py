@@ -1,19 +1,19 @@
 """Choose one token from one row of logits, as a pure function of the text so far and the seed.
 
-The draw is Gumbel-max, with noise that depends only on the seed, the step and the token. A draft and
-the model that checks it therefore share their noise, and agree wherever their logits nearly do.
+The draw is Gumbel-max, with noise that depends only on the seed, the prompt, the step and the token. A draft
+and the model that checks it therefore share their noise, and agree wherever their logits nearly do.
 """
 
 import math
 from collections.abc import Callable, Collection
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.ops.noise import branch, key_of, random_word
+from treadle.ops.cpu.jit import jit
+from treadle.ops.noise import branch, random_word
 from treadle.sampling import filters, penalties
 from treadle.settings.sampling import DEFAULT_ORDER, Sampling, Stage
 
@@ -29,11 +29,9 @@ _GREEDY_BELOW = 1e-6  # a smaller temperature would overflow the logits
 
 
 class Sampler:
-    def __init__(
-        self, options: Sampling, seed: int, choice: int, stops: Collection[int], breakers: Collection[int]
-    ) -> None:
-        """`choice` tells apart several samples of one prompt. `breakers` are the tokens that end a DRY repeat."""
-        self._options, self._key = options, key_of(seed, choice)
+    def __init__(self, options: Sampling, key: int, stops: Collection[int], breakers: Collection[int]) -> None:
+        """`key` seeds this text's noise. `breakers` are the tokens that end a DRY repeat."""
+        self._options, self._key = options, key
         self._stops, self._breakers = np.array(list(stops), int), np.array(list(breakers), int)
         self._banned = np.array(options.banned_tokens, int)
         bias = options.logit_bias or {}
@@ -115,7 +113,7 @@ def _require_a_choice(scores: np.ndarray) -> None:
         raise TreadleError("No token can be chosen: all are banned, or the model's logits are not finite.")
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _draw(scores: np.ndarray, ids: np.ndarray, key: int) -> int:
     """The token with the highest score plus Gumbel noise. Without `ids`, tokens are the indices."""
     chosen, best = -1, -math.inf

@@ -26,8 +26,8 @@ _DEFAULTS = {
     "dry_range": 320,
     "dry_breakers": [],
     "xtc_threshold": 0.2,
+    "order": ["penalties", "top_k", "top_a", "tail_free", "typical", "top_p", "min_p", "temperature"],
 }
-_DEFAULT_ORDER = [6, 0, 1, 3, 4, 2, 5]
 
 
 def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> APIRouter:
@@ -101,7 +101,7 @@ def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> API
     async def count_tokens(request: Request) -> Response:
         body = await read_body(request)
         encode = lm.encode if body.typed("special", bool, True) else lm.tokenizer.encode
-        ids = await run_in_threadpool(encode, body.typed("prompt", str, ""))
+        ids = await run_in_threadpool(encode, body.typed("prompt", str, ""), True)
         return json_response({"value": len(ids), "ids": ids})
 
     return router
@@ -120,16 +120,16 @@ def _streams(lm: LanguageModel, body: Body, count: int) -> list[Stream]:
     context = min(body.count("max_context_length", lm.context, least=8), lm.context)
     across = lm.config.arch == "encoder-decoder"
     length = min(body.count("max_length", 180), context if across else context // 2, MAX_TOKENS)
-    settings = sampling_options(Body({"sampler_order": _DEFAULT_ORDER, **body, "max_length": length}), lm, **_DEFAULTS)
+    settings = sampling_options(Body({**body, "max_length": length}), lm, _DEFAULTS)
     tokenizer, memory, prompt = lm.tokenizer, body.typed("memory", str, ""), body.typed("prompt", str)
     room = max(1, context - length * (not across) - len(tokenizer.frame([], "S", across)))
-    ids = tokenizer.encode(memory + prompt)
+    ids = tokenizer.encode(memory + prompt, settings.special_tokens)
     if len(ids) > room:
-        story = tokenizer.encode(prompt)
-        kept = tokenizer.encode(memory)[: room - min(len(story), room // 4)]
+        story = tokenizer.encode(prompt, settings.special_tokens)
+        kept = tokenizer.encode(memory, settings.special_tokens)[: room - min(len(story), room // 4)]
         ids = kept + story[max(0, len(story) - (room - len(kept))) :]
     options = dataclasses.asdict(settings)
-    return [lm.stream(tokenizer.frame(ids, closed=across), choice=choice, **options) for choice in range(count)]
+    return [lm.stream(lm.frame(ids), choice=choice, **options) for choice in range(count)]
 
 
 def _stop_met(stream: Stream) -> str:

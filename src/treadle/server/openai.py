@@ -15,6 +15,7 @@ from treadle.completion import Stream
 from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel
 from treadle.sampling import TokenLogprobs
+from treadle.sampling.defaults import sampler_of
 from treadle.server.jobs import Job, Update, Worker
 from treadle.server.options import MAX_CHOICES, MAX_TOKENS, sampling_options
 from treadle.server.wire import MAX_BODY, Body, error_content, event_stream, json_response, read_body
@@ -107,7 +108,10 @@ class _Completions:
             and self._n * (len(suffix) * len(self._prompts) + sum(map(len, self._prompts))) > MAX_BODY
         ):
             raise TreadleError("'prompt' and 'suffix' are far longer than the context.")
-        inputs = [lm.encode(each) if isinstance(each, str) and suffix is None else each for each in self._prompts]
+        inputs = [
+            lm.encode(each, settings.special_tokens) if isinstance(each, str) and suffix is None else each
+            for each in self._prompts
+        ]
         pairs = itertools.product(inputs, range(self._n))
         self.streams: list[Stream] = [
             lm.stream(prompt, suffix=suffix, choice=choice, **options) for prompt, choice in pairs
@@ -138,7 +142,9 @@ class _Completions:
         self._offsets[index] += len(echoed + update.text)
         logprobs = None if request.options.logprobs is None else self._logprobs(scored, start)
         shared = {"index": index, "logprobs": logprobs, "finish_reason": update.finish_reason}
-        more = {"seed": request.seed, "dropped_tokens": request.dropped} if update.finish_reason else {}
+        more: Json = {}
+        if update.finish_reason:
+            more = {"seed": request.seed, "dropped_tokens": request.dropped, "sampler": sampler_of(request.options)}
         return {**shared, **self._text(echoed + update.text, streamed, is_first), **more}
 
     def _read_prompts(self, body: Body) -> list[Any]:
@@ -226,4 +232,6 @@ def _plain_message(message: Any) -> Any:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise TreadleError("The content of 'messages' may have only text parts.")
         content = "".join(part["text"] for part in content)
-    return {"role": "system" if role == "developer" else role, "content": content}
+    if not isinstance(content, str):
+        raise TreadleError(f"Each of 'messages' needs text as its content, unlike {message!r:.60}.")
+    return {"role": role, "content": content}

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import difflib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel
 from treadle.server.wire import Body
 from treadle.settings.fields import parse
-from treadle.settings.sampling import Sampling, Stage
+from treadle.settings.sampling import SAMPLER_SETTINGS, Sampling, Stage
 
 MAX_CHOICES = 64  # samples in one request
 MAX_TOKENS = 2**15  # new tokens in one sample
@@ -60,8 +61,11 @@ _LACKING: dict[str, tuple[Any, ...]] = {  # each with the values that leave it o
 _KNOWN = {*_OURS, *_ALIASES, *_PENALTIES, *_ENDLESS, *_LACKING}
 
 
-def sampling_options(body: Body, lm: LanguageModel, **defaults: Any) -> Sampling:
-    """`logprobs` is left to the route, since each spells it differently."""
+def sampling_options(body: Body, lm: LanguageModel, sampler: Mapping[str, Any] = {}, **defaults: Any) -> Sampling:
+    """`sampler` fills in for a request that names some sampler settings. One that names none gets the model's.
+
+    `logprobs` is left to the route, since each spells it differently.
+    """
     _refuse_what_is_lacking(body)
     given = Body({name: value for name, value in body.items() if name not in ("logprobs", *_LACKING)})
     given.update(_from_kobold_conventions(given, lm))
@@ -73,8 +77,10 @@ def sampling_options(body: Body, lm: LanguageModel, **defaults: Any) -> Sampling
     checked = {
         name: _checked({"repetition_penalty": each}, {"repetition_penalty": name}) for name, each in penalties.items()
     }
-    options["repetition_penalty"] = max((each.repetition_penalty for each in checked.values()), default=1)
-    settings = _checked(options, spelled)
+    if checked:
+        options["repetition_penalty"] = max(each.repetition_penalty for each in checked.values())
+    _checked(options, spelled)
+    settings = lm.sampling(options if options.keys().isdisjoint(SAMPLER_SETTINGS) else {**sampler, **options}, False)
     if settings.max_tokens > MAX_TOKENS:
         raise TreadleError(f"'{spelled['max_tokens']}' is over the limit of {MAX_TOKENS}.")
     endless = any(body.typed(name, bool) for name in _ENDLESS)
@@ -134,8 +140,9 @@ def _from_kobold_conventions(body: Body, lm: LanguageModel) -> dict[str, Any]:
 
 def _tokens_to_ban(name: str, texts: list[str], lm: LanguageModel) -> list[int]:
     for text in filter(None, texts):
-        if len(lm.tokenizer.encode(text)) > 1:
+        if len(lm.tokenizer.encode(text, special_tokens=True)) > 1:
             raise TreadleError(
                 f"'{name}' holds {text!r:.40}, which is several tokens. This server cannot ban a phrase."
             )
-    return lm.tokenizer.tokens_containing(texts)
+    special = [token for token, spelling in lm.tokenizer.special_tokens.items() if spelling in texts]
+    return [*lm.tokenizer.tokens_containing(texts), *special]

@@ -1,6 +1,7 @@
 """How data is named and read."""
 
 import codecs
+import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +15,19 @@ class Reading(Settings):
     prompt: str | None = setting(None, "column of prompts, or a template such as 'summarize: {article}'")
     response: str | None = setting(None, "column of responses, or a template")
     text: str | None = setting(None, "column of plain documents, or a template")
+    messages: str | None = setting(None, "column of conversations")
+    chat: bool | None = setting(None, "put pairs through the chat template; by default if the model has its own")
+    chat_template: str | None = setting(None, "Jinja file to use in place of the model's chat template")
+    special_tokens: bool | None = setting(None, "whether the data's spellings of special tokens are those tokens")
     encoding: str | None = setting(None, "of text files that are not UTF-8, nor UTF-16 with a BOM")
 
     def __post_init__(self) -> None:
-        if (self.prompt is None) != (self.response is None) or (self.text and self.prompt):
-            raise TreadleError("Give both --prompt and --response for pairs, or only --text for plain documents.")
+        kinds = [each for each in (self.prompt, self.text, self.messages) if each is not None]
+        if (self.prompt is None) != (self.response is None) or len(kinds) > 1:
+            raise TreadleError(
+                "Give both --prompt and --response for pairs, or only --text for plain documents, "
+                "or only --messages for conversations."
+            )
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
@@ -27,7 +36,11 @@ class Reading(Settings):
     @property
     def reading(self) -> "Reading":
         """These settings alone, out of a larger group."""
-        return Reading(prompt=self.prompt, response=self.response, text=self.text, encoding=self.encoding)
+        return Reading(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Reading)})
+
+    @property
+    def names_columns(self) -> bool:
+        return any(each is not None for each in (self.prompt, self.text, self.messages))
 
 
 def as_list(data: Any) -> list[Any]:

@@ -20,7 +20,7 @@ class Rotary(Settings):
     interleaved: bool = setting(False, "pair neighbouring features (GPT-J), not the two halves")
     scaling: Literal["none", "linear", "dynamic", "llama3", "yarn"] = setting("none", "stretching rule")
     factor: float = setting(1.0, "how far the context is stretched", gt=0)
-    original_context: int = setting(0, "context before stretching (llama3, yarn)", ge=0)
+    original_context: int = setting(0, "context before stretching (llama3, yarn)", ge=0, le=2**24)
     slow_turns: float = setting(1.0, "waves with fewer turns in that context are stretched fully", gt=0)
     fast_turns: float = setting(32.0, "waves with more turns in that context are left alone", gt=0)
     magnitude: float = setting(1.0, "factor on rotated queries and keys (yarn)", gt=0)

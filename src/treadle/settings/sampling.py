@@ -1,6 +1,6 @@
-"""How text is sampled. Every penalty and filter is off unless asked for."""
+"""How text is sampled. Once a call names any sampler setting, every penalty and filter is off unless named too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from treadle.errors import TreadleError
@@ -25,7 +25,7 @@ MAX_STOP_LENGTH = 1024
 class Sampling(Settings):
     max_tokens: int = setting(128, "most new tokens", ge=0)
     min_tokens: int = setting(0, "new tokens before the model may end the text", ge=0)
-    temperature: float = setting(1.0, "0 is greedy", ge=0)
+    temperature: float = setting(1.0, "0 is greedy; with no sampler setting at all, the model's own are used", ge=0)
     seed: int | None = setting(None, "by default one is drawn and reported", ge=0, lt=2**64)
     stop: tuple[str, ...] = setting((), "end before this text")
     top_k: int = setting(0, "keep the k likeliest tokens; 0 is off", ge=0)
@@ -58,6 +58,7 @@ class Sampling(Settings):
     mode: Literal["R", "S", "X", "none"] | None = setting(None, "UL2 mode; by default the one that fits the task")
     overflow: Literal["drop", "error"] | None = setting(None, "past the context; by default only a prompt is refused")
     pinned: int = setting(0, "tokens at the beginning that are never dropped", ge=0)
+    special_tokens: bool = setting(True, "spellings of special tokens in the prompt are those tokens")
     cache: bool = setting(True, "off, every token recomputes all before it: the slow reference")
 
     def __post_init__(self) -> None:
@@ -67,3 +68,11 @@ class Sampling(Settings):
             raise TreadleError("The setting 'order' names a stage twice.")
         if self.beams > 1 and (self.stop or self.logprobs is not None or not self.cache):
             raise TreadleError("Beam search does not take 'stop', 'logprobs' or 'cache=False'. Set 'beams' to 1.")
+
+
+# These say how long the text is, what it may hold and how it is reported, and leave the choice of sampler open.
+_BESIDE_THE_SAMPLER = (
+    *("max_tokens", "min_tokens", "seed", "stop", "logit_bias", "banned_tokens", "logprobs"),
+    *("mode", "overflow", "pinned", "special_tokens", "cache"),
+)
+SAMPLER_SETTINGS = tuple(field.name for field in fields(Sampling) if field.name not in _BESIDE_THE_SAMPLER)

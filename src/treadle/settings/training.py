@@ -42,7 +42,7 @@ class Plan(Settings):
 class Report(Settings):
     valid_every: int | None = setting(None, "steps between validations; 0 for none", ge=0)
     valid_tokens: int | None = setting(None, "about how many held-out tokens are scored", ge=1)
-    valid_first: bool = setting(False, "also validate before the first step")
+    valid_first: bool = setting(True, "also validate before the first step")
     sample_prompt: str | None = setting(None, "what samples continue; by default some held-out text")
     sample_tokens: int = setting(48, "length of a sample", ge=1)
     save_minutes: float = setting(10.0, "time between checkpoints", gt=0)
@@ -52,7 +52,7 @@ class Report(Settings):
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(Reading):
     model: str = setting("", "Hugging Face id or folder, a run's folder, or tiny, small, medium, large")
-    data: tuple[str, ...] = setting((), "file, folder or glob")
+    data: tuple[str, ...] = setting((), "file, folder, glob or hf://datasets/OWNER/NAME")
     out: str = setting("", "the run's folder; the same command on it resumes")
     weights: tuple[float, ...] = setting((), "share of the rows for each --data, in order; by default by size")
     valid: tuple[str, ...] = setting((), "held-out data; by default split off from --data")

@@ -1,128 +1,239 @@
-"""Chat messages to token ids, through a model's own template. What the messages say stays text."""
+"""Conversations to token ids, through a model's chat template. What the messages say stays text.
+
+To find what a model must learn from a reply, we render the conversation up to that reply twice: with the generation
+prompt in its place, and with the reply. The difference, up to the token that ends the turn, is what it would write.
+"""
 
 import bisect
 import contextlib
-import datetime
 import functools
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from treadle.errors import TreadleError
+import numpy as np
+
+from treadle.errors import TreadleError, reading
+from treadle.text.files import named_token
+from treadle.text.messages import Conversation, Message, conversation_of, from_json, is_learnt
 from treadle.text.tokenizer import Tokenizer
 
-Messages = Sequence[Mapping[str, Any]]
-
+MAX_MESSAGES = 2000  # in a conversation to train on, since each reply renders all that comes before it
 # For models that have no template of their own.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
-# Unicode noncharacters that travel through a template, to show where things landed.
-_LITERAL, _REPLY_BEGINS, _REPLY_ENDS = _MARKS = "\ufdd0\ufdd1\ufdd2"
-_ANY_MARK = re.compile(f"[{_MARKS}]")
+_BOS = "{{ bos_token }}"
+# A Unicode noncharacter. Put inside a spelling in users' text, it travels through the template and marks the place.
+_QUOTE = "\ufdd0"
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Messages) -> list[int]:
-    """The conversation, up to where the assistant would speak next."""
-    return _encode(tokenizer, messages, training=False)[0]
+class ChatExample(NamedTuple):
+    ids: list[int]
+    scored: np.ndarray  # which of the ids the model must learn to write
+    prompt: str  # the last message before the first reply that is learnt
+    reply: str  # and that reply
 
 
-def chat_example(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], list[bool]]:
-    """The ids, and which of them to learn: each reply, and the control token that ends it."""
-    ids, offsets, marks = _encode(tokenizer, messages, training=True)
-    if not marks[_REPLY_BEGINS] or len(marks[_REPLY_BEGINS]) != len(marks[_REPLY_ENDS]):
-        raise TreadleError("The conversation has no assistant message that the chat template keeps whole.")
-    scored, ends = [False] * len(ids), [end for _, end in offsets]
-    for begin, end in zip(marks[_REPLY_BEGINS], marks[_REPLY_ENDS], strict=True):
-        first, after = bisect.bisect_right(ends, begin), bisect.bisect_right(ends, end)
-        closing = [i for i in range(after, min(after + 3, len(ids))) if ids[i] in tokenizer.controls]
-        last = closing[0] + 1 if closing else after
-        scored[first:last] = [True] * (last - first)
-    length = len(scored) - scored[::-1].index(True) if any(scored) else 0
-    return ids[:length], scored[:length]
+@dataclass
+class _Rendering:
+    text: str
+    first: int  # the index of its first reply that is learnt
+    replies: list[tuple[int, int]] = field(default_factory=list)  # ranges of characters
 
 
-def for_conversations(tokenizer: Tokenizer) -> Tokenizer:
-    """A copy that names its template, and stops where that ends a reply. A base model's files may do neither."""
-    stops, exchange = tokenizer.roles.stops, [{"role": role, "content": "a"} for role in ("user", "assistant")]
-    with contextlib.suppress(TreadleError):  # then no conversation can be trained on either
-        last = chat_example(tokenizer, exchange)[0][-1]
-        stops += (last,) if last in tokenizer.controls and last not in stops else ()
-    template = tokenizer.roles.chat_template or PLAIN_TEMPLATE
-    return Tokenizer(tokenizer.backend, replace(tokenizer.roles, stops=stops, chat_template=template))
-
-
-def _encode(
-    tokenizer: Tokenizer, messages: Messages, training: bool
-) -> tuple[list[int], list[tuple[int, int]], dict[str, list[int]]]:
-    spellings = _spellings(tuple(tokenizer.controls.values()))
-    marked = _render(tokenizer, [_marked(message, spellings, training) for message in messages], not training)
-    marks: dict[str, list[int]] = {mark: [] for mark in _MARKS}
-    for count, found in enumerate(_ANY_MARK.finditer(marked)):
-        marks[found[0]].append(found.start() - count)
-    text = _ANY_MARK.sub("", marked)
-    encoding = tokenizer.with_spelled_controls.encode(text, add_special_tokens=False)
-    ids, offsets, literal = [], [], [*marks[_LITERAL], len(text)]
-    for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-        quoted = token in tokenizer.controls and literal[bisect.bisect_right(literal, start)] < end
-        pieces = tokenizer.encode(text[start:end]) if quoted else [token]
-        ids += pieces
-        offsets += [(start, end)] * len(pieces)
-    return ids, offsets, marks
-
-
-def _marked(message: Any, spellings: re.Pattern[str], training: bool) -> dict[str, str]:
-    if not isinstance(message, Mapping) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-        raise TreadleError(f"A chat message needs text under 'role' and 'content', unlike {message!r:.80}.")
-    role, content = (
-        spellings.sub(lambda found: found[0][0] + _LITERAL + found[0][1:], _ANY_MARK.sub("\ufffd", message[key]))
-        for key in ("role", "content")
-    )
-    if training and role == "assistant":  # inside any white space, which a template may trim
-        start, core = len(content) - len(content.lstrip()), content.strip()
-        content = content[:start] + _REPLY_BEGINS + core + _REPLY_ENDS + content[start + len(core) :]
-    return {"role": role, "content": content}
-
-
-@functools.lru_cache(maxsize=8)
-def _spellings(controls: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, controls)) or "(?!)")
-
-
-def _render(tokenizer: Tokenizer, messages: Messages, generation_prompt: bool) -> str:
-    roles = tokenizer.roles
-    try:
-        return _compiled(roles.chat_template or PLAIN_TEMPLATE).render(
-            messages=messages,
-            tools=None,
-            documents=None,
-            add_generation_prompt=generation_prompt,
-            bos_token=tokenizer.spelling(roles.start),
-            eos_token=tokenizer.spelling(roles.end),
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, special_tokens: bool = False) -> None:
+        """With `special_tokens`, their spellings in the messages are tokens too."""
+        self._tokenizer = tokenizer
+        self._quotes = not special_tokens
+        self.source = own_template(tokenizer) or _BOS * bool(tokenizer.opening) + PLAIN_TEMPLATE
+        options, roles = tokenizer.inherited.options, tokenizer.roles
+        named = {key: named_token(options, key) for key in options if re.fullmatch("(?!add_).*_token", key)}
+        self._variables = {"bos_token": tokenizer.spelling(roles.start), "eos_token": tokenizer.spelling(roles.end)}
+        self._variables |= {key: spelling or "" for key, spelling in named.items()}
+        listed = options.get("chat_template")
+        by_name = {each["name"]: each["template"] for each in listed} if isinstance(listed, list) else {}
+        self._tool_source = (
+            by_name.get("tool_use", self.source) if by_name.get("default") == self.source else self.source
         )
-    except Exception as error:  # a template is a small program, and can fail in any way
-        raise TreadleError(f"The model's chat template refused these messages: {error}") from None
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """The conversation, up to where the assistant would speak next."""
+        return self._encode(self._render(self._prepared(conversation), generation_prompt=True))[0]
+
+    def examples(self, conversation: Conversation) -> list[ChatExample]:
+        """Usually one. A template that rewrites earlier turns, as Qwen3's drops their reasoning, gives several."""
+        messages = conversation.messages
+        if len(messages) > MAX_MESSAGES:
+            raise TreadleError(f"The conversation has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}.")
+        if any(is_learnt(each) and "tool_calls" in each for each in messages) and not self._keeps["tool calls"]:
+            raise TreadleError(
+                "The model's chat template has no place for tool calls, so it would learn an empty reply. "
+                "Give one that has with --chat-template."
+            )
+        prepared = self._prepared(conversation)
+        renderings: list[_Rendering] = []
+        for turn in reversed(range(len(messages))):
+            if is_learnt(messages[turn]) and (found := self._through_reply(prepared, turn)):
+                text, start = found
+                if not (renderings and renderings[-1].text.startswith(text)):
+                    renderings.append(_Rendering(text, turn))
+                renderings[-1].first = turn
+                renderings[-1].replies.append((start, len(text)))
+        return [self._example(each, messages) for each in reversed(renderings)]
+
+    def omissions(self, conversation: Conversation) -> list[str]:
+        """What the conversation has, but the template passes over."""
+        messages = conversation.messages
+        present = {
+            "system messages": any(each["role"] == "system" for each in messages),
+            "reasoning": any("reasoning_content" in each for each in messages),
+            "tools": conversation.tools,
+            "tool results": any(each["role"] == "tool" for each in messages),
+        }
+        return [name for name, found in present.items() if found and not self._keeps[name]]
+
+    @functools.cached_property
+    def stops(self) -> tuple[int, ...]:
+        """The model's stop tokens, and the one that ends a reply. A base model's files may not name that."""
+        stops = self._tokenizer.roles.stops
+        after_reply = self._probe(_USER, _ASSISTANT).partition(_ASSISTANT["content"])[2]
+        if found := self._tokenizer.special_spellings.search(after_reply):
+            stops += tuple(self._tokenizer.encode(found[0], special_tokens=True)[-1:])
+        return tuple(dict.fromkeys(stops))
+
+    @functools.cached_property
+    def markers(self) -> list[str]:
+        """The special tokens that the template writes round turns."""
+        return list(dict.fromkeys(self._tokenizer.special_spellings.findall(self._probe(_USER, _ASSISTANT))))
+
+    def _through_reply(self, conversation: Conversation, turn: int) -> tuple[str, int] | None:
+        """The text up to the end of a reply, and where the model would begin to write it."""
+        messages = conversation.messages
+        try:
+            prompt = self._render(conversation._replace(messages=messages[:turn]), generation_prompt=True)
+            whole = self._render(conversation._replace(messages=messages[: turn + 1]))
+        except TreadleError:
+            if any(each["role"] == "user" for each in messages[:turn]):
+                raise
+            return None  # a greeting, which this template cannot prompt for
+        # Some generation prompts go further than the reply does, as DeepSeek-R1's opens a think block.
+        start = len(prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+        if ending := self._stop_spellings.search(whole, start):
+            return whole[: ending.end()], start
+        return whole + self._tokenizer.spelling(self._tokenizer.roles.end), start  # or it would never learn to stop
+
+    def _example(self, rendering: _Rendering, messages: list[Message]) -> ChatExample:
+        ids, ends = self._encode(rendering.text)
+        quotes = [found.start() for found in re.finditer(_QUOTE, rendering.text)]
+        scored = np.zeros(len(ids), bool)
+        for reply in rendering.replies:
+            start, end = (bisect.bisect_right(ends, place - bisect.bisect_left(quotes, place)) for place in reply)
+            scored[start:end] = True
+        scored[-1] = True  # the token that ends the last reply
+        before = messages[rendering.first - 1]["content"] if rendering.first else ""
+        return ChatExample(ids, scored, before, messages[rendering.first]["content"])
+
+    def _encode(self, marked: str) -> tuple[list[int], list[int]]:
+        quotes = [found.start() - count for count, found in enumerate(re.finditer(_QUOTE, marked))]
+
+        def is_literal(start: int, end: int) -> bool:
+            return bisect.bisect_right(quotes, start) < bisect.bisect_left(quotes, end)
+
+        return self._tokenizer.encode_mixed(marked.replace(_QUOTE, ""), is_literal)
+
+    def _prepared(self, conversation: Conversation) -> Conversation:
+        messages = [
+            {**each, "tool_calls": [self._call(call) for call in each["tool_calls"]]} if "tool_calls" in each else each
+            for each in conversation.messages
+        ]
+        try:
+            return Conversation(*(self._quoted(each) for each in conversation._replace(messages=messages)))
+        except RecursionError:
+            raise TreadleError("The conversation is nested too deeply.") from None
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """Arguments come as JSON text or as a mapping. A template that expects the other form would garble them."""
+        arguments = call["function"].get("arguments") or {}
+        if isinstance(arguments, str) and not self._keeps["arguments as text"]:
+            arguments = from_json(arguments, "a tool call's arguments")
+        elif not isinstance(arguments, str) and not self._keeps["arguments as a mapping"]:
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    def _quoted(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._quoted(key): self._quoted(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._quoted(each) for each in value]
+        if not isinstance(value, str):
+            return value
+        text = value.replace(_QUOTE, "\ufffd")
+        if not self._quotes:
+            return text
+        return self._tokenizer.special_spellings.sub(lambda found: found[0][0] + _QUOTE + found[0][1:], text)
+
+    def _render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
+        from treadle.text.sandbox import render  # imported late, so that only chats wait for Jinja
+
+        given = {"messages": conversation.messages, "tools": conversation.tools, "documents": None}
+        variables = {**conversation.template_options, **self._variables, **given}
+        source = self._tool_source if conversation.tools else self.source
+        return render(source, {**variables, "add_generation_prompt": generation_prompt})
+
+    def _probe(self, *messages: Message, tools: Any = None) -> str:
+        """How the template renders a small example, or nothing if it refuses."""
+        with contextlib.suppress(TreadleError):
+            return self._render(conversation_of(list(messages), tools))
+        return ""
+
+    @functools.cached_property
+    def _stop_spellings(self) -> re.Pattern[str]:
+        special = self._tokenizer.special_tokens
+        return re.compile("|".join(re.escape(special[token]) for token in self.stops if token in special) or "(?!)")
+
+    @functools.cached_property
+    def _keeps(self) -> dict[str, bool]:
+        """What comes through the template, found by trying it."""
+        tools = [{"name": "probe_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}]
+        arguments = {"probe_key": "probe_value"}
+        result = {"role": "tool", "tool_call_id": "abcdefghi", "name": "probe_call", "content": "probe_result"}
+
+        def with_call(arguments: Any) -> str:
+            call = {"id": "abcdefghi", "type": "function", "function": {"name": "probe_call", "arguments": arguments}}
+            return self._probe(_USER, {"role": "assistant", "tool_calls": [call]}, result, _ASSISTANT, tools=tools)
+
+        as_text, as_mapping = with_call(json.dumps(arguments)), with_call(arguments)
+        return {
+            "system messages": "probe_system" in self._probe({"role": "system", "content": "probe_system"}, _USER),
+            "reasoning": "probe_thought" in self._probe(_USER, {**_ASSISTANT, "reasoning": "probe_thought"}),
+            "tools": "probe_tool" in self._probe(_USER, tools=tools),
+            "tool calls": "probe_value" in as_text + as_mapping,
+            "tool results": "probe_result" in as_text + as_mapping,
+            "arguments as text": json.dumps(arguments) in as_text,
+            "arguments as a mapping": "probe_value" in as_mapping and str(arguments) not in as_mapping,
+        }
 
 
-@functools.lru_cache(maxsize=8)
-def _compiled(template: str) -> Any:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> NoReturn:
-        raise TreadleError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals.update(raise_exception=refuse, strftime_now=lambda layout: datetime.datetime.now().strftime(layout))
-    # transformers' own tag for marking replies, which we find by other means
-    return sandbox.from_string(re.sub(r"(\{%-?\s*)(end)?generation(\s*-?%\})", _as_condition, template))
+_USER = {"role": "user", "content": "probe_question"}
+_ASSISTANT = {"role": "assistant", "content": "probe_answer"}
 
 
-def _as_condition(tag: re.Match[str]) -> str:
-    return f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}"
+def own_template(tokenizer: Tokenizer) -> str | None:
+    """The model's template, unless it has none or only our plain one."""
+    source = tokenizer.roles.chat_template
+    return source if source and source.removeprefix(_BOS) != PLAIN_TEMPLATE else None
+
+
+def with_template_file(tokenizer: Tokenizer, path: str | None) -> Tokenizer:
+    if path is None:
+        return tokenizer
+    with reading(f"the chat template {path}"):
+        return tokenizer.with_roles(chat_template=Path(path).expanduser().read_text(encoding="utf-8-sig"))

@@ -1,134 +1,158 @@
-"""Tokenizers on disk, in the layout of a Hugging Face folder, and new ones learnt from text."""
+"""Tokenizers on disk, in the layout of a Hugging Face folder, with the settings that go with them."""
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import processors
 
 from treadle.errors import TreadleError, read_json, reading
 from treadle.settings.fields import parse
-from treadle.text.tokenizer import SENTINEL, Roles, Tokenizer
+from treadle.text.backends import END_OF_TEXT, apply_class_rules, read_backend, tokenizer_class
+from treadle.text.tokenizer import Inherited, Roles, Tokenizer
 
-END_OF_TEXT, PAD = "<|endoftext|>", "<|pad|>"
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "spiece.model",
-    "vocab.json",
-    "merges.txt",
+_COPIED = ("spiece.model", "tokenizer.model", "vocab.json", "merges.txt")
+_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "generation_config.json")
+FILES = ("tokenizer.json", "chat_template.jinja", *_CONFIGS, *_COPIED)
+_NAMED_TOKENS = ("eos_token", "bos_token", "pad_token", "unk_token")
+# These name the first owner's files or code, which do not come along.
+_NOT_INHERITED = ("auto_map", "name_or_path", "special_tokens_map_file", "tokenizer_file", "treadle")
+_TEXT_CONFIG = ("model_type", "pad_token_id", "task_specific_params")
+# Where there is no generation_config.json, transformers looks for these in config.json.
+_GENERATION_CONFIG = (
+    *("do_sample", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "length_penalty", "early_stopping", "min_length", "max_length"),
 )
+_TAUGHT = ("tags", "objective", "reading", "bare_pairs")  # the roles that transformers has no place for
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder holds no tokenizer. Its config files say which tokens play which role."""
-    config, special, options, generation = (
-        read_json(folder / name) if (folder / name).exists() else {}
-        for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json", "generation_config.json")
+    config, options, special, added, generation = (
+        read_json(folder / name) if (folder / name).exists() else {} for name in ("config.json", *_CONFIGS)
     )
     options = {**special, **options}
     with reading(f"the tokenizer in {folder}"):
-        backend = _read_backend(folder, options)
+        ours = options.get("treadle", {})
+        if config.get("tokenizer_class"):
+            options.setdefault("tokenizer_class", config["tokenizer_class"])
+        text_config = {key: config[key] for key in _TEXT_CONFIG if key in config} if config else ours.get("config", {})
+        family = text_config.get("model_type")
+        backend = read_backend(folder, options, family)
         if backend is None:
             return None
-        names = [_spelling(options.get(key)) for key in ("eos_token", "bos_token", "pad_token", "unk_token")]
-        declared = sorted(options.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-        for _, token in declared:
-            if backend.token_to_id(token["content"]) is None:
-                backend.add_tokens([tokenizers.AddedToken(**token)])
-        controls = [*names, END_OF_TEXT, "</s>", *(each["content"] for _, each in declared if each.get("special"))]
-        known = {each.content for each in backend.get_added_tokens_decoder().values() if each.special}
-        controls = [each for each in controls if each and backend.token_to_id(each) is not None]
-        backend.add_special_tokens([each for each in controls if each not in known])
-        if "treadle" in options:
-            return Tokenizer(backend, parse(Roles, options["treadle"]))
-        return Tokenizer(backend, _roles(folder, backend, {**config, **generation}, options))
+        steps = (backend.normalizer, backend.pre_tokenizer)
+        is_overridden = apply_class_rules(backend, options, family)
+        _add_declared_tokens(backend, options, added)
+        inherited = Inherited(
+            options={key: value for key, value in options.items() if key not in _NOT_INHERITED},
+            generation=generation or {key: config[key] for key in _GENERATION_CONFIG if config.get(key) is not None},
+            config=text_config,
+            files={name: (folder / name).read_bytes() for name in _COPIED if (folder / name).exists()},
+            steps=steps if is_overridden else None,
+        )
+        # People edit a Hugging Face folder through transformers, so there its own settings outrank ours.
+        trusted = _TAUGHT if config else (*_TAUGHT, "start", "stops")
+        roles = _standard_roles(folder, backend, {**config, **generation}, options)
+        roles |= {key: ours[key] for key in trusted if key in ours}
+        return Tokenizer(backend, _checked(parse(Roles, roles), backend, folder), inherited)
 
 
-def write_tokenizer(tokenizer: Tokenizer, folder: Path, closed: bool) -> None:
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, closed: bool, context: int | None = None) -> None:
     """`closed` says whether inputs end with the end token, as an encoder's do, so that other tools frame alike."""
-    backend, roles = tokenizer.backend, tokenizer.roles
+    inherited = tokenizer.inherited
+    _backend_to_save(tokenizer, closed).save(str(folder / "tokenizer.json"))
+    for name, content in inherited.files.items():
+        (folder / name).write_bytes(content)
+    stops = tokenizer.roles.stops
+    generation = {**inherited.generation, **token_ids(tokenizer, closed)}
+    generation["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+    generation.pop("_from_model_config", None)  # which lets transformers 4 overwrite it from config.json
+    configs = {"tokenizer_config.json": _options(tokenizer, closed, context), "generation_config.json": generation}
+    for name, settings in configs.items():
+        (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def token_ids(tokenizer: Tokenizer, closed: bool) -> dict[str, int]:
+    """The roles that config.json and generation_config.json both give by id."""
+    starts = ("decoder_start_token_id", "pad_token_id") if closed else ("bos_token_id",)
+    return {**dict.fromkeys(starts, tokenizer.roles.start), "eos_token_id": tokenizer.roles.end}
+
+
+def named_token(options: Mapping[str, Any], key: str) -> str | None:
+    """The spelling under a key such as "eos_token", which may be given alone or with its options."""
+    token = options.get(key)
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _options(tokenizer: Tokenizer, closed: bool, context: int | None) -> dict[str, Any]:
+    roles, inherited = tokenizer.roles, tokenizer.inherited
+    options = dict(inherited.options)
+    name = options.get("tokenizer_class") or tokenizer_class(options, inherited.config.get("model_type"))
+    options["tokenizer_class"] = name or "PreTrainedTokenizerFast"
+    if not inherited.options or options["tokenizer_class"] == "PreTrainedTokenizerFast":
+        # Otherwise transformers 4 adds token_type_ids, which GPT-2 adds to its embeddings.
+        options.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if not inherited.options:
+        options["bos_token"] = None if closed else tokenizer.spelling(roles.start)
+        options["pad_token"] = tokenizer.spelling(roles.start if closed else roles.end)
+    if tokenizer.unknown is not None:
+        options.setdefault("unk_token", tokenizer.spelling(tokenizer.unknown))
+    if named_token(options, "eos_token") != tokenizer.spelling(roles.end):
+        options["eos_token"] = tokenizer.spelling(roles.end)
+    if context:
+        options["model_max_length"] = max(context, options.get("model_max_length") or 0)
+    if roles.chat_template and roles.chat_template != _default_template(options.get("chat_template")):
+        options["chat_template"] = roles.chat_template
+    added = tokenizer.layout()["added_tokens"]
+    options["added_tokens_decoder"] = {str(each.pop("id")): each for each in added}
+    ours = {key: value for key, value in dataclasses.asdict(roles).items() if key in (*_TAUGHT, "start", "stops")}
+    return {**options, "treadle": {**ours, "config": inherited.config}}
+
+
+def _backend_to_save(tokenizer: Tokenizer, closed: bool) -> tokenizers.Tokenizer:
+    backend, steps = tokenizer.backend, tokenizer.inherited.steps
     framing = tokenizer.frame([], closed=closed)
-    if backend.encode("").ids != framing:
-        template = [*map(tokenizer.spelling, tokenizer.opening), "$A", *[tokenizer.spelling(roles.end)] * closed]
-        special = [(tokenizer.spelling(token), token) for token in set(framing)]
+    frames_otherwise = backend.encode("").ids != framing
+    if steps or frames_otherwise:
         backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    if steps:
+        backend.normalizer, backend.pre_tokenizer = steps
+    if frames_otherwise:
+        ending = [tokenizer.spelling(tokenizer.roles.end)] if closed else []
+        template = [*map(tokenizer.spelling, tokenizer.opening), "$A", *ending]
+        special = [(tokenizer.spelling(token), token) for token in set(framing)]
         backend.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
-    backend.save(str(folder / "tokenizer.json"))
-    options = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": tokenizer.spelling(roles.end),
-        "bos_token": None if closed else tokenizer.spelling(roles.start),
-        "pad_token": tokenizer.spelling(roles.start if closed else roles.end),
-        "chat_template": roles.chat_template,
-        "treadle": dataclasses.asdict(roles),
-    }
-    options = {key: value for key, value in options.items() if value is not None}
-    (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2), encoding="utf-8")
+    return backend
 
 
-def learn_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
-    """A byte-level BPE, so that it can spell any text."""
-    backend = _byte_level(models.BPE())
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, special_tokens=[PAD, END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
+def _add_declared_tokens(backend: tokenizers.Tokenizer, options: Mapping[str, Any], added: Mapping[str, int]) -> None:
+    """The config files may add tokens to the vocabulary, and call others special."""
+    declared = {token: {"content": content} for content, token in added.items()}
+    declared |= {int(token): each for token, each in options.get("added_tokens_decoder", {}).items()}
+    for _, token in sorted(declared.items()):
+        if backend.token_to_id(token["content"]) is None:
+            backend.add_tokens([tokenizers.AddedToken(**token)])
+    special = [named_token(options, key) for key in _NAMED_TOKENS]
+    special += [each["content"] for each in declared.values() if each.get("special")]
+    special += [each for each in options.get("additional_special_tokens") or () if isinstance(each, str)]
+    if not named_token(options, "eos_token"):
+        special += [END_OF_TEXT, "</s>"]
+    known = {each.content for each in backend.get_added_tokens_decoder().values() if each.special}
+    backend.add_special_tokens(
+        [each for each in special if each and each not in known and backend.token_to_id(each) is not None]
     )
-    backend.train_from_iterator(texts, trainer)
-    end = 1  # the special tokens come first
-    return Tokenizer(backend, Roles(end=end, start=end, stops=(end,)))
 
 
-def _read_backend(folder: Path, options: Mapping[str, Any]) -> tokenizers.Tokenizer | None:
-    if (folder / "tokenizer.json").exists():
-        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if (folder / "spiece.model").exists():
-        return _from_sentencepiece(folder / "spiece.model", options.get("extra_ids", 100))
-    if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-        return _byte_level(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
-    return None
-
-
-def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def _from_sentencepiece(path: Path, sentinels: int) -> tokenizers.Tokenizer:
-    from sentencepiece import sentencepiece_model_pb2 as schema
-
-    proto = schema.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
-    if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
-        raise TreadleError(f"{path} is not a unigram model, as T5's is. Put a tokenizer.json beside it.")
-    pieces = [(each.piece, each.score) for each in proto.pieces]
-    controls = [each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN)]
-    # T5 counts its sentinels down from the end. mT5 has them among its pieces, after a word mark.
-    marked = {f"▁{SENTINEL.format(i)}": SENTINEL.format(i) for i in range(100)}
-    own = [marked[piece] for piece, _ in pieces if piece in marked]
-    added = [] if own else [SENTINEL.format(i) for i in reversed(range(sentinels))]
-    pieces = [(marked.get(piece, piece), score) for piece, score in pieces] + [(each, 0.0) for each in added]
-    fallback = proto.trainer_spec.byte_fallback
-    backend = tokenizers.Tokenizer(models.Unigram(pieces, proto.trainer_spec.unk_id, fallback))
-    if table := proto.normalizer_spec.precompiled_charsmap:
-        backend.normalizer = normalizers.Precompiled(table)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-    backend.decoder = decoders.Sequence([*[decoders.ByteFallback()] * fallback, decoders.Metaspace()])
-    backend.add_special_tokens([*controls, *own, *added])
-    return backend
-
-
-def _roles(folder: Path, backend: tokenizers.Tokenizer, config: Mapping[str, Any], options: Mapping[str, Any]) -> Roles:
+def _standard_roles(
+    folder: Path, backend: tokenizers.Tokenizer, config: Mapping[str, Any], options: Mapping[str, Any]
+) -> dict[str, Any]:
     def ids(key: str) -> list[int]:
         """What the tokenizer's files name, then what the model's config does."""
-        named = backend.token_to_id(_spelling(options.get(key)) or "")
+        named = backend.token_to_id(named_token(options, key) or "")
         numbered = config.get(f"{key}_id")
         found = [named, *(numbered if isinstance(numbered, list) else [numbered])]
         return [each for each in found if each is not None and 0 <= each < backend.get_vocab_size()]
@@ -137,15 +161,24 @@ def _roles(folder: Path, backend: tokenizers.Tokenizer, config: Mapping[str, Any
     stops = list(dict.fromkeys(ids("eos_token"))) or usual[:1]
     if not stops:
         raise TreadleError(f"The tokenizer in {folder} has no end token. Set eos_token in tokenizer_config.json.")
-    template = options.get("chat_template")
+    template = _default_template(options.get("chat_template"))
     if (folder / "chat_template.jinja").exists():
         template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    elif isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), None)
-    t5 = config.get("model_type") in ("t5", "mt5")
-    starts = [*ids("decoder_start_token"), *ids("pad_token"), 0] if t5 else [*ids("bos_token"), *stops]
-    return Roles(stops[0], starts[0], tuple(stops), objective="span" if t5 else None, chat_template=template)
+    is_t5 = config.get("model_type") in ("t5", "mt5")
+    starts = [*ids("decoder_start_token"), *ids("pad_token"), 0] if is_t5 else [*ids("bos_token"), *stops]
+    objective = "span" if is_t5 else None
+    return {"end": stops[0], "start": starts[0], "stops": stops, "objective": objective, "chat_template": template}
 
 
-def _spelling(token: Any) -> str | None:
-    return token["content"] if isinstance(token, dict) else token
+def _checked(roles: Roles, backend: tokenizers.Tokenizer, folder: Path) -> Roles:
+    ids = (roles.start, *roles.stops, *roles.tags.values())
+    if not roles.stops or not all(0 <= token < backend.get_vocab_size() for token in ids):
+        raise TreadleError(f"The tokenizer in {folder} gives a role to a token that it does not have.")
+    return roles
+
+
+def _default_template(templates: Any) -> str | None:
+    """tokenizer_config.json holds one template, or a list of named ones."""
+    if isinstance(templates, list):
+        return next((each["template"] for each in templates if each["name"] == "default"), None)
+    return templates

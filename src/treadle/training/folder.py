@@ -12,13 +12,13 @@ from typing import Any
 
 import filelock
 
-from treadle.checkpoints.locate import RUN_FILE, saved_steps
+from treadle.checkpoints.locate import PROGRESS_FILE, RUN_FILE, best_checkpoint, saved_steps, step_of, validation_losses
 from treadle.checkpoints.tensor_files import TensorFiles
 from treadle.console import note
 from treadle.errors import TreadleError, read_json, reading
 from treadle.settings.fields import parse
 from treadle.settings.training import TrainSettings
-from treadle.storage import FORMAT, PARTIAL, atomically, check_format, new_folder, remove, write_json
+from treadle.storage import FORMAT, PARTIAL, atomically, check_format, is_writable, new_folder, remove, write_json
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 _LOCK = ".lock"
@@ -34,6 +34,11 @@ class Record:
     rows: int | None  # how many it has in all; under --minutes, unknown at first
     skipped: list[int] = field(default_factory=list)  # steps to pass over when they are replayed
     place: str = "cpu"  # the kind of device and the split that the plan was made for
+    base_commit: str | None = None  # of the hub model that the run began from
+    valid_loss_before: float | None = None  # before the first step
+    finished: list[int] = field(default_factory=list)  # steps at which it ended and was then extended; they are kept
+    held_out_since: int = 0  # checkpoints before this step were scored on other data
+    format: int = FORMAT
 
 
 @dataclass
@@ -56,9 +61,10 @@ class RunFolder:
         """None if no run is here yet. Refuses a folder that holds anything else."""
         if (self.path / RUN_FILE).exists():
             content = check_format(read_json(self.path / RUN_FILE), self.path)
-            return parse(Record, {key: value for key, value in content.items() if key != "format"})
-        nearest = next(each for each in (self.path, *self.path.absolute().parents) if each.exists())
-        if not os.access(nearest, os.W_OK):
+            if content["format"] == 1:  # in which pairs never went through a chat template
+                content["settings"] = {**content.get("settings", {}), "chat": False}
+            return parse(Record, content)
+        if not is_writable(self.path):
             raise TreadleError(f"Cannot write to {self.path}. Choose another --out.")
         names = os.listdir(self.path) if self.path.is_dir() else ["a file"] * self.path.exists()
         if any(name != _LOCK and not name.startswith(PARTIAL) for name in names):
@@ -66,7 +72,7 @@ class RunFolder:
         return None
 
     def write_record(self, record: Record) -> None:
-        write_json(self.path / RUN_FILE, {"format": FORMAT, **dataclasses.asdict(record)})
+        write_json(self.path / RUN_FILE, dataclasses.asdict(record))
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -93,7 +99,7 @@ class RunFolder:
             os.fsync(file.fileno())
         with new_folder(self.path / "checkpoints" / f"step-{progress.step:06}") as folder:
             yield folder
-            (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(progress)), encoding="utf-8")
+            (folder / PROGRESS_FILE).write_text(json.dumps(dataclasses.asdict(progress)), encoding="utf-8")
         self.tidy(keep)
 
     def write_sample(self, step: int, text: str) -> None:
@@ -101,9 +107,9 @@ class RunFolder:
             path.write_text(text + "\n", encoding="utf-8")
 
     def tidy(self, keep: int | None) -> None:
-        """Point `best` at the lowest validation loss, and delete all others but the newest few."""
-        saved, losses = saved_steps(self.path), self._valid_losses()
-        best = min(losses, key=losses.__getitem__, default=None)
+        """Point `best` at the lowest validation loss, and delete all but that, finished models and the newest few."""
+        saved, best = saved_steps(self.path), best_checkpoint(self.path)
+        finished = read_json(self.path / RUN_FILE).get("finished", [])
         if best and (self.path / "best").resolve() != best.resolve():
             try:
                 with atomically(self.path / "best") as link:
@@ -113,14 +119,11 @@ class RunFolder:
             except TreadleError as error:  # some file systems have no links
                 note(f"{error} The best checkpoint is {best}.")
         for path in saved[: -(keep or 2)]:
-            if path != best:
+            if path != best and step_of(path) not in finished:
                 remove(path.rename(path.with_name(PARTIAL + path.name)))
 
     def best_loss(self) -> float:
-        return min(self._valid_losses().values(), default=math.inf)
-
-    def _valid_losses(self) -> dict[Path, float]:
-        return {path: loss for path in saved_steps(self.path) if (loss := _valid_loss(path)) is not None}
+        return min(validation_losses(self.path).values(), default=math.inf)
 
     def rewind_metrics(self, step: int) -> None:
         """Forget the steps after a checkpoint, which are about to be run again."""
@@ -143,17 +146,11 @@ class RunFolder:
 
 
 def read_progress(checkpoint: Path) -> Progress:
-    return parse(Progress, read_json(checkpoint / "progress.json"))
+    return parse(Progress, read_json(checkpoint / PROGRESS_FILE))
 
 
 def optimizer_state(checkpoint: Path) -> TensorFiles:
     return TensorFiles([checkpoint / OPTIMIZER_FILE])
-
-
-def _valid_loss(checkpoint: Path) -> float | None:
-    with contextlib.suppress(TreadleError):  # a damaged checkpoint is not the best
-        return read_progress(checkpoint).valid_loss
-    return None
 
 
 def _finite(value: Any) -> Any:

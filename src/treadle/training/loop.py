@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from rich.progress import TextColumn
 
-from treadle.checkpoints.locate import saved_steps
+from treadle.checkpoints.locate import saved_steps, step_of
 from treadle.console import bar, note
 from treadle.data.batches import token_count
+from treadle.data.corpus import DataChanged
 from treadle.errors import TreadleError
 from treadle.evaluation.scores import score
 from treadle.ops.devices import peak_flops
@@ -30,6 +31,7 @@ from treadle.training.setup import Setup
 from treadle.training.step import PartlyUpdated, Trainer
 
 _MOST_SKIPPED = 10  # steps in a row
+_MOST_DIVERGED = 10
 _LOG_SECONDS = 30  # between lines, where there is no terminal for a bar
 
 
@@ -56,14 +58,18 @@ class Loop:
         self._valid_rows = sum(map(token_count, setup.valid)) / context
         self._step_flops = setup.step_flops * (device.type != "cpu")
         self._step_seconds: list[float] = []
-        self._skipped_in_a_row = self._stop = 0
+        self._skipped_in_a_row = self._diverged_in_a_row = self._stop = 0
+        self._first_loss: float | None = None
 
     def run(self) -> None:
         self._restore()
         if self._at.step:
             note(f"Resuming after step {self._at.step}.")
-        elif self._settings.report.valid_first and self._setup.valid:
-            note(f"Held-out loss before training: {self._validate():.4f}")
+        elif self._settings.report.valid_first and self._settings.report.valid_every != 0 and self._setup.valid:
+            loss = self._validate()
+            note(f"Held-out loss before training: {loss:.4f}")
+            self._record.valid_loss_before = loss if math.isfinite(loss) else None
+            self._write_record()
         with stop_requests() as requests, bar(TextColumn("{task.fields[status]}")) as shown:
             task, logged, before = shown.add_task("Training", total=None, status=""), -math.inf, self._at.step
             try:
@@ -81,6 +87,11 @@ class Loop:
                         note(status)
                         logged = time.monotonic()
                 self._pulse.begin(SAVE)
+            except DataChanged:
+                saved = [step_of(path) for path in saved_steps(self._folder.path)]
+                if self._split.processes == 1 and self._at.step > max(saved, default=0):
+                    self._save()
+                raise
             finally:
                 self._saver.finish()
             self._team.meet()  # until the last checkpoint is whole, a signal must end none of us
@@ -113,6 +124,7 @@ class Loop:
             metrics["peak_share"] = metrics["flops"] / seconds / self._peak_flops / self._split.processes
         self._at, self._stop = Progress(step, rows.stop, self._trainer.optimizer.updates), int(stop)
         self._check_finite(metrics)
+        self._check_divergence(metrics["loss"])
         if self._record.rows is None:
             self._time_the_run(seconds)
 
@@ -143,6 +155,17 @@ class Loop:
         if self._skipped_in_a_row >= _MOST_SKIPPED:
             raise TreadleError(
                 f"{_MOST_SKIPPED} steps in a row were not finite. Start again with a lower --lr and another --out."
+            )
+
+    def _check_divergence(self, loss: float) -> None:
+        """A model that guessed evenly would have a loss of ln(vocabulary). Twice that is no stumble."""
+        self._first_loss = self._first_loss or loss
+        limit = 2 * max(math.log(self._setup.config.vocabulary), self._first_loss)
+        self._diverged_in_a_row = self._diverged_in_a_row + 1 if loss > limit else 0
+        if self._diverged_in_a_row >= (1 if self._finished else _MOST_DIVERGED):
+            raise TreadleError(
+                f"The run has diverged: its loss went from {self._first_loss:.3g} to {loss:.3g}, far worse than "
+                f"guessing. Start again with a lower --lr than {self._settings.lr:g}, and another --out."
             )
 
     def _time_the_run(self, seconds: float) -> None:
@@ -196,6 +219,8 @@ class Loop:
         self._trainer, self._at = restore(self._setup, self._split, self._device, newest)
         if self._team.is_first:
             self._folder.rewind_metrics(self._at.step)
+        if self._at.step:
+            self._first_loss = next(self._folder.metrics())["loss"]
         self._best, self._saved_at = self._team.from_first(self._folder.best_loss()), time.monotonic()
 
     def _go_back(self) -> None:

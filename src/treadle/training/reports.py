@@ -1,6 +1,9 @@
 """What a run shows: its plan, a few examples, samples, and a plot."""
 
 import itertools
+import re
+import shlex
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,11 +12,15 @@ from rich.text import Text
 
 from treadle.checkpoints.export import obstacles
 from treadle.console import printable
-from treadle.data.corpus import LENGTH
-from treadle.data.objectives import PAIR
+from treadle.data.corpus import LENGTH, PROMPT
+from treadle.data.cuts import describe_cuts
+from treadle.data.objectives import PAIR, Example
+from treadle.data.summary import counted, section
 from treadle.errors import TreadleError
 from treadle.language_model import GAP, LanguageModel
 from treadle.model import Transformer
+from treadle.sampling.defaults import sampler_of
+from treadle.settings.sampling import Sampling
 from treadle.storage import atomically
 from treadle.training.folder import RunFolder
 from treadle.training.memory import MemoryPlan, gibibytes
@@ -24,7 +31,7 @@ _SHOWN_TOKENS = 120
 
 
 def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -> list[str]:
-    settings, corpus, plan = setup.settings, setup.corpus, memory.plan
+    settings, corpus, plan = setup.settings, setup.data.corpus, memory.plan
     lora = f", LoRA of rank {settings.lora}" if settings.lora else ""
     limits, each = setup.objective.limits, " in each process" * (setup.split.processes > 1)
     row = f"{limits.context}" + (f" + {limits.target_context}" if limits.target_context else "")
@@ -34,36 +41,34 @@ def describe(setup: Setup, memory: MemoryPlan, device: str, steps: int | None) -
     formats = " and ".join(name for name, obstacle in exports.items() if not obstacle)
     return [
         f"Model    {settings.model}: {settings.arch}, {setup.parameters / 1e6:,.1f}M parameters{lora}, on {device}",
-        f"Data     {corpus.tokens:,} tokens in {_counted(len(corpus.documents), 'document')}{_data_warnings(setup)}",
+        *section("Data", [*setup.data.description, *describe_cuts(corpus, setup.objective)]),
+        *section("Held out", setup.data.held_out_description),
         f"Training {task}, {length} of {settings.batch} x {row} tokens, "
         f"{settings.optimizer} at {settings.lr:.3g}, seed {settings.seed}",
-        f"Memory   {gibibytes(memory.peak)} at most{each}: {_counted(plan.micro_batch or 1, 'row')} at a time, "
+        f"Memory   {gibibytes(memory.peak)} at most{each}: {counted(plan.micro_batch or 1, 'rows')} at a time, "
         f"{plan.recompute:.0%} of layers recomputed{', compiled' * bool(plan.compile)}",
         f"Export   {formats or 'to no other format: ' + str(exports['hf'])}",
     ]
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _data_warnings(setup: Setup) -> str:
-    corpus, objective = setup.corpus, setup.objective
-    prompts = responses = 0
-    shortest_row = min(objective.limits.context, objective.limits.target_context or objective.limits.context)
-    may_be_cut = corpus.documents[:, LENGTH] + len(objective.pair_head) >= shortest_row
-    for document in np.flatnonzero(corpus.is_pair & may_be_cut).tolist():
-        prompt, response, scored = corpus.read_pair(document)
-        kept = objective.pair_lengths(len(prompt), scored)
-        prompts, responses = prompts + (kept[0] < len(prompt)), responses + (kept[1] < len(response))
-    warnings = {
-        f"{prompts:,} pairs lose prompt text": prompts,
-        f"{responses:,} pairs lose the end of their response": responses,
-        f"{corpus.skipped:,} empty records left out": corpus.skipped,
-        f"{corpus.unknown / corpus.tokens:.2%} unknown tokens": corpus.unknown,
-        "too little to hold any out": not setup.valid,
-    }
-    return "".join(f"; {text}" for text, count in warnings.items() if count)
+def generate_command(setup: Setup) -> str:
+    """A command that prompts the result as it was trained, with a prompt from the data."""
+    corpus, tokenizer, run = setup.data.corpus, setup.tokenizer, setup.settings.out
+    if corpus.is_pair.any():
+        prompt = corpus.summary.prompt or "YOUR PROMPT"
+        chat = ["--chat"] if corpus.summary.templated and not corpus.summary.bare_pairs else []
+        longest = int(np.quantile((corpus.documents[:, LENGTH] - corpus.documents[:, PROMPT])[corpus.is_pair], 0.95))
+        length = ["--max-tokens", str(2 ** longest.bit_length())] if longest > Sampling.max_tokens else []
+        words = ["generate", run, *chat, *length, *["--"] * prompt.startswith("-"), prompt]
+    else:
+        middle = corpus.documents[0, LENGTH] // 2
+        text = tokenizer.decode(corpus.read(0, middle, min(256, corpus.documents[0, LENGTH] - middle)))
+        sentence = re.search(r"(?<=[.?!]\s)[A-Z]\w*( \w+){2,4}", printable(text))
+        opening = sentence[0] if sentence else "YOUR TEXT"
+        words = (
+            ["infill", run, f"{opening} {GAP}."] if setup.settings.objective == "span" else ["generate", run, opening]
+        )
+    return shlex.join(["treadle", *words])
 
 
 def print_dry_run(setup: Setup, memory: MemoryPlan, lines: list[str]) -> None:
@@ -74,23 +79,39 @@ def print_dry_run(setup: Setup, memory: MemoryPlan, lines: list[str]) -> None:
     examples = {example.denoiser: example for row in setup.rows.rows(0, 16)[::-1] for example in row}
     for denoiser, example in sorted(examples.items()):
         out.print(f"\n{'pair' if denoiser == PAIR else setup.objective.names[denoiser]}", style="bold")
-        out.print(Text.assemble("  input:  ", _coloured(setup, example.prompt, targets=False)))
-        out.print(Text.assemble("  target: ", _coloured(setup, example.targets, targets=True)))
+        for is_target, ids in _stretches(example):
+            out.print(Text.assemble("  target: " if is_target else "  input:  ", _coloured(setup, ids, is_target)))
+    out.print("\nOnly targets carry loss. ⟦Brackets⟧ mark a special token, and ⏎ a line break.", style="dim")
+
+
+def _stretches(example: Example) -> Iterator[tuple[bool, np.ndarray]]:
+    """What the model reads and what it must write, in turn. A conversation has several of each."""
+    yield False, example.prompt
+    breaks = np.flatnonzero(np.diff(example.scored) > 1) + 1
+    for index, targets in enumerate(np.split(example.targets, breaks)):
+        if index:
+            before, first = example.scored[breaks[index - 1] - 1], example.scored[breaks[index - 1]]
+            yield False, example.ids[before + 2 : first + 1]
+        yield True, targets
 
 
 def _coloured(setup: Setup, ids: np.ndarray, targets: bool) -> Text:
-    """A sentinel has its colour on both sides, and so has its span."""
-    tokenizer, shown, style = setup.tokenizer, ids[:_SHOWN_TOKENS], ""
+    """A sentinel has its colour on both sides, and so has its span. A long stretch shows its two ends."""
+    if len(ids) > _SHOWN_TOKENS:
+        first, last = (
+            _coloured(setup, end, targets) for end in (ids[: _SHOWN_TOKENS // 2], ids[-_SHOWN_TOKENS // 2 :])
+        )
+        return Text.assemble(first, (f" … ({len(ids) - _SHOWN_TOKENS} more tokens) … ", "dim"), last)
+    tokenizer, text, style = setup.tokenizer, Text(), ""
     colours = {token: _COLOURS[index % len(_COLOURS)] for index, token in enumerate(tokenizer.sentinels)}
-    controls = np.flatnonzero(np.isin(shown, list(tokenizer.controls)))
-    text = Text()
-    for run in np.split(shown, np.unique([*controls, *(controls + 1)]).astype(int)):
-        if len(run) and run[0] in tokenizer.controls:
-            style = colours.get(run[0], "")
-            text.append(tokenizer.spelling(run[0]), f"bold {style}")
+    for is_special, run in itertools.groupby(ids.tolist(), tokenizer.special_tokens.__contains__):
+        if is_special:
+            for token in run:
+                style = colours.get(token, "")
+                text.append(f"⟦{printable(tokenizer.spelling(token))}⟧", f"bold {style}")
         else:
             text.append(printable(tokenizer.decode(run)).replace("\n", "⏎"), style if targets else "")
-    return text.append(f" … ({len(ids)} tokens)" if len(ids) > len(shown) else "", "dim")
+    return text
 
 
 def draw_sample(setup: Setup, model: Transformer, cache: bool) -> str:
@@ -99,9 +120,8 @@ def draw_sample(setup: Setup, model: Transformer, cache: bool) -> str:
     lm = LanguageModel(model, tokenizer, setup.settings.context, speculate=False)
     example = (setup.valid or setup.rows.rows(0, 1)[0])[0]
     options: dict[str, Any] = {
+        **sampler_of(lm.sampling({}, may_search=False)),
         "max_tokens": report.sample_tokens,
-        "temperature": 0.8,
-        "top_p": 0.95,
         "seed": 0,
         "overflow": "drop",
         "cache": cache,
@@ -114,9 +134,11 @@ def draw_sample(setup: Setup, model: Transformer, cache: bool) -> str:
         if text is None:
             prompt = example.prompt.tolist()
             return f"{lm.decode(prompt)}\n→ {lm.generate(prompt, **options).text}"
-        if GAP in text or (setup.settings.objective == "span" and not setup.corpus.is_pair.all()):
+        if GAP in text or (setup.settings.objective == "span" and not setup.data.corpus.is_pair.all()):
             return lm.infill(text if GAP in text else f"{text} {GAP}", **options).text
-        return text + lm.generate(text, **options).text
+        if report.sample_prompt and tokenizer.roles.reading and tokenizer.roles.reading.chat:
+            return f"{text}\n→ {lm.generate(lm.encode_chat([{'role': 'user', 'content': text}]), **options).text}"
+        return text + lm.generate(text, special_tokens=bool(report.sample_prompt), **options).text
     except TreadleError as error:  # no reason to end a run
         return f"[{error}]"
 
@@ -128,6 +150,8 @@ def write_plot(folder: RunFolder, step: int) -> None:
     lines = itertools.islice(folder.metrics(), step)  # the run may be writing later ones
     table = np.array([[each["step"], each["loss"], each.get("valid_loss")] for each in lines], float)
     steps, losses, valid = table.T
+    record = folder.record()
+    valid = np.array([record and record.valid_loss_before, *valid], float)
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(steps, losses, color="tab:blue", alpha=0.3 if len(steps) >= 100 else 1, linewidth=1, label="training")
@@ -136,7 +160,9 @@ def write_plot(folder: RunFolder, step: int) -> None:
             *(each[: len(each) // size * size].reshape(-1, size).mean(1) for each in (steps, losses)), color="tab:blue"
         )
     if (measured := ~np.isnan(valid)).any():
-        axes.plot(steps[measured], valid[measured], "o-", color="tab:orange", markersize=4, label="held out")
+        axes.plot(
+            np.append(0, steps)[measured], valid[measured], "o-", color="tab:orange", markersize=4, label="held out"
+        )
     axes.set(xlabel="step", ylabel="loss (nats per target token)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.2)

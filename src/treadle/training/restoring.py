@@ -49,7 +49,7 @@ def _fresh(setup: Setup, pieces: Pieces) -> Iterator[tuple[str, torch.Tensor]]:
     informed = setup.settings.model == "tiny" and config.tied and not config.scale_head
     for name, value in fresh_values(config, setup.settings.seed or 0, pieces.weights):
         if informed and name == "embedding.weight":
-            value = neighbour_embeddings(setup.corpus, value) * 5 * config.width**-0.5
+            value = neighbour_embeddings(setup.data.corpus, value) * 5 * config.width**-0.5
         elif informed and name == "decoder.norm.weight":  # or each token would begin by predicting itself
             value *= 0.12
         yield name, value

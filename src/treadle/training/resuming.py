@@ -2,17 +2,21 @@
 
 import dataclasses
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from treadle.checkpoints import Checkpoint, open_checkpoint
-from treadle.checkpoints.locate import saved_steps
+from treadle.checkpoints.locate import best_checkpoint, saved_steps, step_of
+from treadle.checkpoints.native import verify
 from treadle.console import note
-from treadle.data.paths import digest
 from treadle.errors import TreadleError
 from treadle.settings.fields import differences
+from treadle.settings.presets import PRESETS
 from treadle.settings.training import BUDGETS, TrainSettings
+from treadle.storage import FORMAT
 from treadle.training.folder import Record, optimizer_state, read_progress
+from treadle.training.setup import Setup
 
 # These may change, since no step's result depends on them. The data is compared by content.
 _FREE = {
@@ -36,7 +40,7 @@ _FREE = {
     "report",
     *BUDGETS,
 }
-_WORKED_OUT = ("objective", "arch", "context", "batch", "lr", "optimizer", "seed")
+_WORKED_OUT = ("objective", "arch", "context", "batch", "lr", "optimizer", "seed", "chat")
 
 
 def continued(settings: TrainSettings, record: Record) -> TrainSettings:
@@ -49,6 +53,9 @@ def continued(settings: TrainSettings, record: Record) -> TrainSettings:
         given, before = getattr(settings, section), getattr(old, section)
         unset = [name for name, value in vars(given).items() if value is None]
         inherited[section] = replace(given, **{name: getattr(before, name) for name in unset})
+    for name in ("model", "tokenizer", "chat_template"):
+        if _same_place(getattr(settings, name), getattr(old, name)):
+            inherited[name] = getattr(old, name)
     settings = replace(settings, **inherited)
     # Through JSON, as the record came, where a tuple is a list.
     changed = differences(*(json.loads(json.dumps(dataclasses.asdict(each))) for each in (old, settings)))
@@ -59,6 +66,32 @@ def continued(settings: TrainSettings, record: Record) -> TrainSettings:
             "Restore them, or choose another --out."
         )
     return settings
+
+
+def _same_place(now: str | None, before: str | None) -> bool:
+    """Whether two spellings name one file or folder, as `runs/a/` and `./runs/a` do. A preset is no folder."""
+    if now is None or before is None or now in PRESETS or before in PRESETS:
+        return False
+    return os.path.realpath(os.path.expanduser(now)) == os.path.realpath(os.path.expanduser(before))
+
+
+def upgraded(record: Record, setup: Setup, step: int) -> Record:
+    """A record in format 1, brought up to date. Its data may now be read and held out otherwise; if so, it says so."""
+    settings, fingerprints = setup.settings, setup.data.fingerprints
+    is_read_otherwise = fingerprints != record.fingerprints
+    if is_read_otherwise and (settings.data, settings.valid) != (record.settings.data, record.settings.valid):
+        require_same_data(fingerprints, settings, record)
+    may_differ = setup.data.corpus.is_pair.any() or setup.data.has_token_files or setup.data.copies
+    if is_read_otherwise or may_differ or not settings.valid:
+        note(
+            "This run was begun by treadle 0.1, which read, held out and cut data by other rules. It goes on from "
+            "its step, but its batches may differ from those that it would have had."
+        )
+    if step and (not settings.valid or fingerprints.get("valid") != record.fingerprints.get("valid")):
+        note("What is held out now may have been trained on, so `best` is chosen anew. The old best is kept.")
+        best = best_checkpoint(Path(settings.out).expanduser())
+        record = replace(record, held_out_since=step + 1, finished=[step_of(best)] if best else [])
+    return replace(record, fingerprints=fingerprints, format=FORMAT)
 
 
 def require_same_data(fingerprints: dict[str, str], settings: TrainSettings, record: Record) -> None:
@@ -78,9 +111,8 @@ def newest_whole(run: Path, tidy: bool) -> Checkpoint | None:
             checkpoint = open_checkpoint(path)
             checkpoint.needs_tokenizer()
             optimizer_state(path)
-            for file, checksum in read_progress(path).checksums.items():
-                if tidy and digest(path / file) != checksum:
-                    raise TreadleError(f"{path / file} has changed since it was written.")
+            checksums = read_progress(path).checksums
+            verify(path, *(checksums if tidy else ()))
         except TreadleError as error:
             damaged[path] = error
             continue

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle import ops
-from treadle.checkpoints.locate import RUN_FILE, saved_steps
+from treadle.checkpoints.locate import RUN_FILE
 from treadle.console import note
 from treadle.errors import TreadleError
 from treadle.parallel.launchers import Seat, given_seat
@@ -17,7 +17,7 @@ from treadle.parallel.split import Split
 from treadle.parallel.team import Team
 from treadle.settings.training import BUDGETS
 from treadle.training import reports, resuming, schedule
-from treadle.training.folder import Record, RunFolder, read_progress
+from treadle.training.folder import Progress, Record, RunFolder, read_progress
 from treadle.training.hardware import Hardware, find_hardware
 from treadle.training.job import Job, Outcome
 from treadle.training.loop import Loop
@@ -43,8 +43,12 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Outco
     job = Job.of(recipe, **options)
     settings, seat = job.settings, given_seat()
     if not settings.dry_run and (seat or settings.step_timeout or _hardware(job, None).processes > 1):
-        return supervise(job)
-    return run(job, Pulse(None))
+        outcome = supervise(job)
+    else:
+        outcome = run(job, Pulse(None))
+    if outcome:
+        note(outcome.advice)
+    return outcome
 
 
 def run(job: Job, pulse: Pulse, seat: Seat | None = None, start: Callable[[int], Seat] | None = None) -> Outcome | None:
@@ -76,7 +80,9 @@ def run(job: Job, pulse: Pulse, seat: Seat | None = None, start: Callable[[int],
             if device.type == "cpu":
                 stack.enter_context(ops.arena(orders.peak))
             Loop(setup, orders.record, folder, team, device, pulse).run()
-        return _outcome(folder) if team.is_first else None
+        if not (setup and team.is_first):
+            return None
+        return _outcome(folder, reports.generate_command(setup))
 
 
 def _hardware(job: Job, seat: Seat | None) -> Hardware:
@@ -97,9 +103,12 @@ def _settle(
     if record:
         settings = resuming.continued(settings, record)
     saved = resuming.newest_whole(folder.path, tidy=not settings.dry_run) if record else None
-    setup = set_up(settings, job.data, job.valid, saved, hardware.processes)
+    setup = set_up(settings, job.data, job.valid, saved, hardware.processes, record.base_commit if record else None)
+    at = read_progress(saved.folder) if saved and saved.folder else Progress()
+    if record and record.format == 1:
+        record = resuming.upgraded(record, setup, at.step)
     if record:
-        resuming.require_same_data(setup.fingerprints, settings, record)
+        resuming.require_same_data(setup.data.fingerprints, settings, record)
         setup = replace(setup, untrained=record.untrained)
     same_budget = record and all(getattr(settings, name) == getattr(record.settings, name) for name in BUDGETS)
     rows = record.rows if record and same_budget else row_budget(setup)
@@ -122,14 +131,17 @@ def _settle(
         if folder.record():
             raise TreadleError(f"Another run has just used {folder.path}. Choose another --out.")
     note("\n".join(lines))
-    if saved and rows is not None and (at := read_progress(saved_steps(folder.path)[-1])).row >= rows:
+    if saved and rows is not None and at.row >= rows:
         note(f"The run in {folder.path} has already reached step {at.step}. Raise --steps to go on.")
         folder.tidy(settings.report.keep)
         return setup, None
     if record and not same_budget:
         note("The run's length has changed, so it goes on under the new length's schedule.")
-    skipped = record.skipped if record else []
-    record = Record(setup.settings, setup.fingerprints, setup.untrained, rows, skipped, place)
+    if record is None:
+        record = Record(setup.settings, setup.data.fingerprints, setup.untrained, rows, base_commit=setup.origin.commit)
+    elif record.rows is not None and at.row >= record.rows:
+        record = replace(record, finished=[*record.finished, at.step])
+    record = replace(record, settings=setup.settings, rows=rows, place=place)
     folder.write_record(record)
     return setup, _Orders(record, memory.peak)
 
@@ -138,8 +150,9 @@ def _follow(job: Job, record: Record, folder: RunFolder, processes: int) -> Setu
     """Arrive at the first process's setup."""
     if not (folder.path / RUN_FILE).exists():
         raise TreadleError(f"This host cannot see the run in {folder.path}. Put --out where all hosts share it.")
-    setup = set_up(record.settings, job.data, job.valid, resuming.newest_whole(folder.path, tidy=False), processes)
-    resuming.require_same_data(setup.fingerprints, record.settings, record)
+    saved = resuming.newest_whole(folder.path, tidy=False)
+    setup = set_up(record.settings, job.data, job.valid, saved, processes, record.base_commit)
+    resuming.require_same_data(setup.data.fingerprints, record.settings, record)
     return replace(setup, untrained=record.untrained)
 
 
@@ -174,8 +187,10 @@ def _with_optimizer(setup: Setup, memory: MemoryPlan, steps: int | None) -> Setu
     return replace(setup, settings=settings)
 
 
-def _outcome(folder: RunFolder) -> Outcome:
-    outcome = Outcome(folder.path, 0, None, None)
-    for each in folder.metrics():
-        outcome = Outcome(folder.path, each["step"], each["loss"], each.get("valid_loss", outcome.valid_loss))
+def _outcome(folder: RunFolder, command: str) -> Outcome:
+    record = folder.record()
+    outcome = Outcome(folder.path, 0, None, None, record.valid_loss_before if record else None, command)
+    for line in folder.metrics():
+        valid_loss = line.get("valid_loss", outcome.valid_loss)
+        outcome = outcome._replace(steps=line["step"], loss=line["loss"], valid_loss=valid_loss)
     return outcome

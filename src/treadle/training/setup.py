@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ import numpy as np
 
 from treadle.checkpoints import Checkpoint, open_checkpoint
 from treadle.checkpoints.checkpoint import read_config
-from treadle.checkpoints.locate import locate, named_tokenizer
+from treadle.checkpoints.locate import commit_of, is_preset, locate, named_tokenizer
 from treadle.checkpoints.resize import BY_TOKEN, with_context
 from treadle.data.batches import Epochs, RowStream
 from treadle.data.corpus import Corpus
+from treadle.data.encoding import pairs_use_template
 from treadle.data.objectives import Controls, Example, Objective
 from treadle.data.sources import Source, tokenizer_for
 from treadle.errors import TreadleError
@@ -28,9 +30,10 @@ from treadle.settings.objectives import MIXTURES, ObjectiveName
 from treadle.settings.presets import PRESETS
 from treadle.settings.training import TrainSettings
 from treadle.text import Tokenizer
-from treadle.text.chat import for_conversations
-from treadle.text.files import PAD
+from treadle.text.backends import PAD
+from treadle.text.chat import with_template_file
 from treadle.training import schedule
+from treadle.training.data import Sources, TrainingData, taught
 
 _DEFAULT_CONTEXT = 1024  # for a checkpoint whose own is longer
 _DEFAULT_OBJECTIVES: dict[Arch, ObjectiveName] = {"causal": "lm", "prefix": "prefix-lm", "encoder-decoder": "span"}
@@ -44,6 +47,7 @@ class Origin:
     tokenizer: Tokenizer
     family: str | None
     checkpoint: Checkpoint | None  # None for random weights
+    commit: str | None = None  # of a model from the hub
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,9 @@ class Setup:
     config: ModelConfig
     tokenizer: Tokenizer
     objective: Objective
-    corpus: Corpus  # all that is trained on
+    data: TrainingData
     rows: RowStream
     valid: list[Example]
-    fingerprints: dict[str, str]
     untrained: dict[str, int]  # tables that this run made or grew, each with its first new row
     split: Split
 
@@ -83,45 +86,47 @@ def is_fresh(settings: TrainSettings) -> bool:
 
 
 def set_up(
-    settings: TrainSettings, data: Sequence[Any], valid: Sequence[Any], saved: Checkpoint | None, processes: int = 1
+    settings: TrainSettings,
+    data: Sequence[Any],
+    valid: Sequence[Any],
+    saved: Checkpoint | None,
+    processes: int = 1,
+    commit: str | None = None,
 ) -> Setup:
-    """`saved` is the run's own newest checkpoint, which stands in for the model that it began from."""
-    held_out = [Source.open(each, settings.reading) for each in valid]
-    sources = [Source.open(each, settings.reading).without(held_out) for each in data]
-    origin = Origin(saved.config, saved.needs_tokenizer(), saved.family, saved) if saved else _origin(settings, sources)
+    """`saved` is the run's own newest checkpoint, which stands in for the model that it began from.
+
+    Before there is one, `commit` is that of the hub model which the run first found.
+    """
+    sources = Sources.open(data, valid, settings.reading)
+    if saved:
+        origin = Origin(saved.config, saved.needs_tokenizer(), saved.family, saved)
+    else:
+        origin = _origin(settings, sources.training, commit)
+        origin = replace(origin, tokenizer=with_template_file(origin.tokenizer, settings.chat_template))
     arch = settings.arch or origin.config.arch
     settings = replace(settings, arch=arch, objective=_objective_name(settings, arch, origin))
     ways = (settings.tensor_parallel, settings.pipeline_parallel, settings.shard)
     split, own = choose_split(processes, *ways, origin.config, settings.batch or processes), origin.config.context
     context = settings.context or (own if settings.model in PRESETS else min(own, _DEFAULT_CONTEXT))
 
-    corpora = [source.corpus(origin.tokenizer) for source in sources]
-    fingerprints = {"data": Corpus.join(corpora).fingerprint}
-    if held_out:
-        held = Corpus.join([source.corpus(origin.tokenizer) for source in held_out])
-        fingerprints["valid"] = held.fingerprint
-    else:
-        corpora, tails = map(list, zip(*(corpus.split() for corpus in corpora), strict=True))
-        held = Corpus.join(tails)
-    corpus = Corpus.join(corpora)
-
-    tokenizer, objective = _objective(settings, origin.tokenizer, context, corpus)
+    read = TrainingData.read(sources, origin.tokenizer, by_reply=arch != "causal")
+    corpus = read.corpus
+    settings = replace(settings, chat=pairs_use_template(settings.reading, origin.tokenizer))
+    tokenizer, objective = _objective(settings, taught(origin.tokenizer, sources, corpus), context, corpus)
     config = with_context(origin.config, max(context, objective.limits.target_context))
     config = replace(config, arch=arch, vocabulary=max(config.vocabulary, len(tokenizer)))
     if (rate := settings.dropout) is not None:
         config = replace(config, dropout=Dropout(rate, rate, rate, rate if arch == "encoder-decoder" else 0))
 
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
-    rows = RowStream(corpora, settings.weights, objective, seed)
+    rows = RowStream(read.parts, settings.weights, objective, seed)
     usual_batch = schedule.default_batch(context, _parameters(config), is_fresh(settings), corpus.tokens)
     batch = settings.batch or math.ceil(usual_batch / split.data) * split.data
     settings = replace(settings, context=context, seed=seed, batch=batch)
     rows.rows(0, 1)  # which finds out now if nothing fits in a row
-    valid_examples = _valid_examples(held, objective, settings.report.valid_tokens or 2**14)
+    valid_examples = _valid_examples(read.held_out, objective, settings.report.valid_tokens or 2**14)
     untrained = _untrained(origin, config, tokenizer)
-    return Setup(
-        settings, origin, config, tokenizer, objective, corpus, rows, valid_examples, fingerprints, untrained, split
-    )
+    return Setup(settings, origin, config, tokenizer, objective, read, rows, valid_examples, untrained, split)
 
 
 def row_budget(setup: Setup) -> int | None:
@@ -133,28 +138,28 @@ def row_budget(setup: Setup) -> int | None:
     return settings.steps * settings.batch if settings.steps else setup.rows.rows_in(settings.epochs or 1)
 
 
-def _origin(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
+def _origin(settings: TrainSettings, sources: Sequence[Source], commit: str | None) -> Origin:
     if settings.lora and is_fresh(settings):
         raise TreadleError("--lora adapts trained weights, so it cannot go with a preset or --fresh.")
     if settings.tokenizer and not is_fresh(settings):
         raise TreadleError("A trained model keeps its own tokenizer. --tokenizer goes with a preset or --fresh.")
-    if settings.model in PRESETS:
+    is_own_folder = os.path.realpath(settings.model) == os.path.realpath(settings.out)
+    if settings.model in PRESETS and (settings.fresh or is_own_folder or is_preset(settings.model)):
         return _preset(settings, sources)
-    checkpoint = None if settings.fresh else open_checkpoint(settings.model)
-    own, family = (
-        (checkpoint.config, checkpoint.family) if checkpoint else read_config(locate(settings.model, weights=False))
-    )
+    name = f"{settings.model.partition('@')[0]}@{commit}" if commit else settings.model
+    checkpoint = None if settings.fresh else open_checkpoint(name)
+    own, family = (checkpoint.config, checkpoint.family) if checkpoint else read_config(locate(name, weights=False))
     if settings.arch and settings.arch != own.arch and "encoder-decoder" in (settings.arch, own.arch):
         raise TreadleError(f"{settings.model} is {own.arch}, and cannot become {settings.arch}. Start from a preset.")
     config = parse(ModelConfig, merge(dataclasses.asdict(own), settings.shape or {}), "shape")
     if checkpoint is None:
-        tokenizer = named_tokenizer(settings.tokenizer or settings.model)
+        tokenizer = named_tokenizer(settings.tokenizer or name).for_new_weights()
         vocabulary = len(tokenizer) if settings.tokenizer else config.vocabulary
         return Origin(replace(config, vocabulary=vocabulary), tokenizer, family, None)
     if Transformer(config).shapes() != Transformer(own).shapes():
         raise TreadleError(f"These changes to 'shape' do not fit the weights of {settings.model}. Add --fresh.")
     checkpoint.require_embeddings_for(checkpoint.needs_tokenizer(), config)
-    return Origin(config, checkpoint.needs_tokenizer(), family, checkpoint)
+    return Origin(config, checkpoint.needs_tokenizer(), family, checkpoint, commit_of(name, checkpoint.folder))
 
 
 def _preset(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
@@ -180,9 +185,12 @@ def _preset(settings: TrainSettings, sources: Sequence[Source]) -> Origin:
             **changes,
         }
     config = parse(ModelConfig, shape, "shape")
-    tokenizer = named_tokenizer(settings.tokenizer) if settings.tokenizer else tokenizer_for(sources, config.vocabulary)
+    if settings.tokenizer:
+        tokenizer = named_tokenizer(settings.tokenizer).for_new_weights()
+    else:
+        tokenizer = tokenizer_for(sources, config.vocabulary)
     if arch == "encoder-decoder" and (pad := tokenizer.backend.token_to_id(PAD)) is not None:
-        tokenizer = Tokenizer(tokenizer.backend, replace(tokenizer.roles, start=pad))  # as T5's decoder begins
+        tokenizer = tokenizer.with_roles(start=pad)  # as T5's decoder begins
     return Origin(replace(config, vocabulary=len(tokenizer)), tokenizer, None, None)
 
 
@@ -214,7 +222,6 @@ def _objective(
     assert settings.objective and settings.arch
     arch, target_context = settings.arch, settings.target_context
     if corpus.is_pair.any():
-        tokenizer = for_conversations(tokenizer)
         target_context = target_context or (context if arch == "encoder-decoder" else None)
 
     def objective(denoisers: Any, tokenizer: Tokenizer) -> Objective:
@@ -223,10 +230,12 @@ def _objective(
     if corpus.is_pair.all():  # pairs are the same under any objective, and teach nothing about its tokens
         return tokenizer, objective(MIXTURES["prefix-lm"], tokenizer)
     denoisers = settings.denoisers or MIXTURES[settings.objective]
-    tokenizer = tokenizer.with_controls(0, [(each.kind, each.spelled_tag) for each in denoisers if each.spelled_tag])
+    tokenizer = tokenizer.with_special_tokens(
+        0, [(each.kind, each.spelled_tag) for each in denoisers if each.spelled_tag]
+    )
     wanted = objective(denoisers, tokenizer).sentinels_wanted()
     # A hundred at least, as T5 has, so that a text may have many gaps.
-    tokenizer = tokenizer.with_controls(max(wanted, 100) if wanted else 0, None)
+    tokenizer = tokenizer.with_special_tokens(max(wanted, 100) if wanted else 0, None)
     tokenizer.roles = replace(tokenizer.roles, objective=settings.objective)
     return tokenizer, objective(denoisers, tokenizer)
 

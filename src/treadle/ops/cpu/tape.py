@@ -6,6 +6,7 @@ for any number of rows: on the CPU, what a CUDA graph is on a GPU.
 """
 
 import contextlib
+import os
 import struct
 import threading
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from treadle.ops.cpu.jit import Kernel
+from treadle.ops.cpu.jit import Kernel, jit
 
 _WORD = ir.IntType(64)
 _CALL_WORDS = 32  # a kernel's address and its arguments
@@ -98,14 +99,16 @@ def _flatten(values: tuple[Any, ...], words: list[int], tensors: list[torch.Tens
 
 
 def _launch(table: np.ndarray, rows: int) -> None:
-    count = workers()
+    count, counters = workers(), np.zeros(32, np.int64)
+    if count == 1:
+        _work_through(table, rows, 1, counters)
+        return
     with _launching:
         if _state.workers != count:
             threads = torch.get_num_threads()
             numba.set_num_threads(count)
             torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that they share
             _state.workers = count
-        counters = np.zeros(32, np.int64)
         _play(table, rows, count, counters)
 
 
@@ -134,20 +137,36 @@ def _call_address(_: Any, function: Any, part: Any, parts: Any, rows: Any, argum
     return types.void(*[types.int64] * 5), emit
 
 
-@numba.njit(cache=True, nogil=True, parallel=True, error_model="numpy")
-def _play(table: np.ndarray, rows: int, parts: int, counters: np.ndarray) -> None:
-    """Each thread takes a ticket for the next part of the next call, and waits for earlier calls to end.
+@jit(nogil=True, error_model="numpy")
+def _work_through(table: np.ndarray, rows: int, parts: int, counters: np.ndarray) -> None:
+    """Take a ticket for the next part of the next call, wait for earlier calls to end, and run it.
 
     No thread waits for a particular other one, so this finishes however few of them really run.
     """
     calls, tickets = np.int64(table.ctypes.data), np.int64(counters.ctypes.data)
     finished = tickets + 128  # on a cache line of its own
-    for _ in numba.prange(parts):
+    ticket = _fetch_and_add(tickets)
+    while ticket < len(table) * parts:
+        step = ticket // parts
+        while _read(finished) < step * parts:
+            pass
+        _call_address(table[step, 0], ticket % parts, parts, rows, calls + 8 * (step * _CALL_WORDS + 1))
+        _fetch_and_add(finished)
         ticket = _fetch_and_add(tickets)
-        while ticket < len(table) * parts:
-            step = ticket // parts
-            while _read(finished) < step * parts:
-                pass
-            _call_address(table[step, 0], ticket % parts, parts, rows, calls + 8 * (step * _CALL_WORDS + 1))
-            _fetch_and_add(finished)
-            ticket = _fetch_and_add(tickets)
+
+
+@jit(nogil=True, parallel=True, error_model="numpy")
+def _play(table: np.ndarray, rows: int, parts: int, counters: np.ndarray) -> None:
+    for _ in numba.prange(parts):
+        _work_through(table, rows, parts, counters)
+
+
+def _after_fork() -> None:
+    """OpenMP's threads do not survive a fork, and a child that waited for them would hang. So it works alone."""
+    global _launching
+    _launching = threading.Lock()
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -9,17 +9,15 @@ import platform
 from collections.abc import Iterator
 from typing import Any
 
-import numba
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from treadle.ops.cpu.jit import helper
+from treadle.ops.cpu.jit import CPU_FEATURES, emit_half_to_float, helper
 
-_FEATURES = numba.config.CPU_FEATURES or codegen.get_host_cpu_features()
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
+LANES = 16 if "+avx512f" in CPU_FEATURES else 8 if "+avx2" in CPU_FEATURES else 4
 _MANY_REGISTERS = LANES == 16 or platform.machine().lower() in ("arm64", "aarch64")  # 32 of them, not 16
 DOT_ROWS, DOT_COLUMNS = (8 if _MANY_REGISTERS else 4), 3
 GEMM_ROWS, GEMM_VECTORS = 6, (4 if _MANY_REGISTERS else 2)
@@ -34,7 +32,7 @@ _VECTOR = ir.VectorType(_FLOAT, LANES)
 _SUMS = ir.VectorType(_I32, LANES)
 _STORED = (  # what one load of weights reads
     _VECTOR,
-    ir.VectorType(ir.HalfType(), LANES),
+    ir.VectorType(ir.IntType(16), LANES),
     ir.VectorType(ir.IntType(16), LANES),
     ir.VectorType(ir.IntType(8), 2 * LANES),
 )
@@ -78,12 +76,11 @@ class _Emitter:
         if mask is None:
             raw = self.b.load(pointer, align=1)
         else:
-            element = "f16" if kind == _STORED[FP16] else kind.element.intrinsic_name
-            name = f"llvm.masked.load.v{kind.count}{element}.p0"
+            name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
             raw = self.call(name, kind, pointer, _I32(1), mask, kind(None))
-        if kind == _STORED[FP16]:
-            return self.b.fpext(raw, _VECTOR)
-        if kind == _STORED[BF16]:
+        if kind is _STORED[FP16]:
+            return emit_half_to_float(self.b, raw)
+        if kind is _STORED[BF16]:
             return self.b.bitcast(self.b.shl(self.b.zext(raw, _SUMS), _lanes([16] * LANES)), _VECTOR)
         return self.b.sext(raw, _NARROW_INPUTS) if kind == _STORED[INT8] else raw
 

@@ -101,7 +101,8 @@ async function write(start, end) {
   const before = pad.value;
   const [prompt, suffix] = [before.slice(0, start), before.slice(end)];
   const options = Object.fromEntries(sliders.map((each) => [each.name, +each.value]));
-  const body = { ...options, prompt, suffix, stream: true, logprobs: 0, min_tokens: 1, ...(!suffix && { overflow: "drop" }) };
+  const body = { ...options, prompt, suffix, stream: true, logprobs: 0, min_tokens: 1, special_tokens: false };
+  if (!suffix) body.overflow = "drop";
   const began = performance.now();
   let [written, count] = ["", 0];
   writing = new AbortController();
