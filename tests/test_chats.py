@@ -265,3 +265,10 @@ def test_exact_match_is_against_the_file_s_own_text(tokenizer, tmp_path, monkeyp
     monkeypatch.setattr(LanguageModel, "generate", lambda _, prompts, **__: [answer] * len(prompts))
     rows = [{"prompt": "a", "response": "café"}, {"prompt": "b", "response": "caf"}]
     assert treadle.evaluate(lm, rows, predictions=str(tmp_path / "p.jsonl"))["exact_match"] == 0.5
+
+
+def test_preference_data_is_not_taken_for_a_conversation(tokenizer):
+    row = {"conversations": [user("a"), assistant("b"), user("c")], "chosen": assistant("d"), "rejected": assistant("e")}
+    with pytest.raises(TreadleError, match="--prompt 'conversations' --response 'chosen'"):
+        shown([row], tokenizer)
+    assert re.findall("«.*»", *shown([row], tokenizer, prompt="conversations", response="chosen")) == ["«d<|endoftext|>»"]

@@ -108,10 +108,17 @@ class Layout(NamedTuple):
             return Dropped("labelled false")
         values = [look_up(cells, fields_of(template)[0]) for template in self.templates]
         if self.kind == CONVERSATIONS:
-            return self._conversation(conversation_of(values[0]).messages, cells)
+            messages = conversation_of(values[0]).messages
+            if "chosen" in cells and messages and messages[-1]["role"] != "assistant":
+                raise TreadleError(
+                    "This is preference data, whose last reply is in 'chosen'. To learn that reply, use "
+                    f"--prompt {shown(self.templates[0])} --response 'chosen'."
+                )
+            return self._conversation(messages, cells)
         if _is_messages(values[0]):  # TRL's layout, in which only the completion is learnt
             prompt = [{**message, "weight": 0} for message in conversation_of(values[0]).messages]
-            reply = values[1] if _is_messages(values[1]) else [{"role": "assistant", "content": values[1]}]
+            reply = {"role": "assistant", "content": values[1]} if isinstance(values[1], str) else values[1]
+            reply = reply if isinstance(reply, list) else [reply]
             return self._conversation([*prompt, *conversation_of(reply).messages], cells)
         return self.question(cells)._replace(response=fill(self.templates[1], cells))
 

@@ -18,7 +18,7 @@ def describe_cuts(corpus: Corpus, objective: Objective) -> list[str]:
         cut["the middle of the prompt"] += kept_prompt < len(prompt)
         cut["the end of the response"] += kept_response < len(response)
     return [
-        f"  cut from {counted(count, 'records')} to fit the context of {limits.context}: {part}"
+        f"  cut from {counted(count, 'examples')} to fit the context of {limits.context}: {part}"
         for part, count in cut.items()
         if count
     ]

@@ -105,9 +105,10 @@ class ChatTemplate:
         """The model's stop tokens, and the one that ends a reply. A base model's files may not name that."""
         stops = self._tokenizer.roles.stops
         after_reply = self._probe(_USER, _ASSISTANT).partition(_ASSISTANT["content"])[2]
-        if found := self._tokenizer.special_spellings.search(after_reply):
-            stops += tuple(self._tokenizer.encode(found[0], special_tokens=True)[-1:])
-        return tuple(dict.fromkeys(stops))
+        spellings = self._tokenizer.special_spellings
+        closing = re.search(f"(?:{spellings.pattern})+", after_reply)  # one special token, or a few together
+        ids = [self._tokenizer.backend.token_to_id(each) for each in spellings.findall(closing[0])] if closing else []
+        return (*stops, *ids[:1]) if set(stops).isdisjoint(ids) else stops
 
     @functools.cached_property
     def markers(self) -> list[str]:
