@@ -189,7 +189,7 @@ def whole_example(setup, index):
     objective, limits = setup.objective, setup.objective.limits
     denoiser = int(objective.weights.cumsum().searchsorted((index * 0.618) % 1))
     task, room = objective.tasks[denoiser], (limits.context, limits.target_context, objective.largest_example)
-    ids = setup.corpus.read(0, 100 * index, longest_text(task, 10**6, room, limits))
+    ids = setup.data.corpus.read(0, 100 * index, longest_text(task, 10**6, room, limits))
     return objective.example(ids, denoiser, task.rate, False, None, index)
 
 

@@ -50,7 +50,7 @@ def theirs(options, steps, grouped=False, compiled=False):
         [example for row in setup.rows.rows(i * options["batch"], (i + 1) * options["batch"]) for example in row]
         for i in range(steps)
     ]
-    if pairs := setup.corpus.is_pair.all():  # its default: 8 pairs to a batch, padded to the longest
+    if pairs := setup.data.corpus.is_pair.all():  # its default: 8 pairs to a batch, padded to the longest
         examples = [example for row in setup.rows.rows(0, 200) for example in row][:400]
         ordered = sorted(examples, key=lambda each: len(each.source)) if grouped else examples
         batches = [
