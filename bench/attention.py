@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from common import arguments, in_new_process, in_turn, memory, reset_peak, table
 
 from treadle import ops
-from treadle.model import Document, Tokens, Training, Transformer
+from treadle.model import Document, ForwardContext, Tokens, Transformer
 from treadle.model.positions import t5_buckets
 from treadle.model.weights import assign, fresh_values
-from treadle.ops.visibility import visible
+from treadle.ops.attention.visibility import visible
+from treadle.runtime.arena import arena
 from treadle.settings.model import Experts, ModelConfig, Sparse
 
 HEADS, WIDTH = 12, 64
@@ -28,7 +29,7 @@ CASES = [  # kind, tokens, whether SDPA runs too
 
 def pattern_of(kind):
     sparse = Sparse(block=64, local_blocks=8 if kind == "fixed" else 5, random_blocks=3)
-    return ops.Pattern.of(ModelConfig(attention=("global" if kind == "t5" else kind,), sparse=sparse), 0)
+    return ops.Pattern.of(ModelConfig(attention=("global" if kind == "t5" else kind,), sparse=sparse).stack()[0])
 
 
 def contestants(kind, length):
@@ -39,7 +40,9 @@ def contestants(kind, length):
 
     def ours(_=None):
         bias = buckets[t5_buckets(torch.arange(-128, 129), 32, 128, False)].T if kind == "t5" else None
-        out = ops.attend(q, k, v, [ops.Run(0, length, 0, 0, length, 0, 0)], ops.Scoring(WIDTH**-0.5, pattern, bias))
+        out = ops.attend(
+            q, k, v, [ops.Segment(0, length, 0, 0, length, 0, 0)], ops.AttentionOptions(WIDTH**-0.5, pattern, bias)
+        )
         return [out, *torch.autograd.grad(out, inputs, grad)]
 
     def theirs(_=None):
@@ -83,11 +86,11 @@ def experts():
         layer = model.decoder.blocks[0].feed_forward.requires_grad_()
 
         def run(_, layer=layer, routed=name == "experts"):
-            out = layer(x, tokens, Training(0))[0] if routed else layer(x, Training(0))
+            out = layer(x, tokens, ForwardContext(0))[0] if routed else layer(x, ForwardContext(0))
             torch.autograd.grad(out, [x, *layer.parameters()], x)
 
         runs[name] = run
-    with ops.arena(2**31):
+    with arena(2**31):
         seconds = in_turn(runs, 7)
     row = table("Dense layer (s)", "8 experts, top 2 (s)", "Share of the dense speed")
     row(*seconds.values(), f"{seconds['dense'] / seconds['experts']:.0%}")

@@ -11,7 +11,7 @@ from common import GPT2, arguments, in_new_process, in_turn, memory, table
 import treadle
 from treadle.checkpoints.locate import named_tokenizer
 from treadle.data.batches import Batch, RowStream, token_count
-from treadle.data.objectives import Controls, Objective
+from treadle.data.objectives import Objective, SpecialTokens
 from treadle.data.sources import Source
 from treadle.settings.data import Reading
 from treadle.settings.objectives import MIXTURES
@@ -22,7 +22,7 @@ def batches(data):
     corpus = Source.open(data, Reading()).corpus(tokenizer)
     row = table("UL2 at 512", "Tokens/s on one core", "Slots filled", "Mean example (tokens)")
     for arch in ("prefix", "encoder-decoder"):
-        objective = Objective(MIXTURES["ul2"], arch, Controls.of(tokenizer, MIXTURES["ul2"]), 512)
+        objective = Objective(MIXTURES["ul2"], arch, SpecialTokens.of(tokenizer, MIXTURES["ul2"]), 512)
         counts = []
 
         def build(seed, objective=objective, counts=counts):

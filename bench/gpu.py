@@ -32,11 +32,11 @@ import treadle
 from treadle.console import console
 from treadle.data.batches import token_count
 from treadle.data.lengths import longest_text
-from treadle.ops.devices import peak_flops
+from treadle.runtime.devices import peak_flops
 from treadle.text.backends import learn_tokenizer
 from treadle.text.files import write_tokenizer
 from treadle.training.job import Job
-from treadle.training.setup import set_up
+from treadle.training.plan.workload import build_workload
 
 PROSE = "\n".join(topics.values())
 STEPS, WARM_UPS, NEW_TOKENS = 6, 2, 256
@@ -143,7 +143,7 @@ def training(engine, name, work, device):
 
 def train_ours(name, rows, device, folder):
     """The whole loop, without its last checkpoint."""
-    with tempfile.TemporaryDirectory() as out, mock.patch("treadle.training.saving.Saver.save"):
+    with tempfile.TemporaryDirectory() as out, mock.patch("treadle.training.checkpointing.CheckpointWriter.save"):
         more = {"plan": {"compile": device == "cuda", "micro_batch": rows}, "report": {"valid_every": 0}}
         treadle.train(**job_of(name, folder, device, **more), steps=STEPS, out=out)
         lines = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
@@ -156,11 +156,11 @@ def train_theirs(name, rows, device, folder):
     from training import padded
 
     job = Job.of(**job_of(name, folder, device), dry_run=True)
-    setup, across = set_up(job.settings, job.data, [], None), name == "t5"
-    batch = setup.settings.batch
-    examples = [example for row in setup.rows.rows(0, batch) for example in row]
+    workload, across = build_workload(job, None, 1, None), name == "t5"
+    batch = workload.batch
+    examples = [example for row in workload.rows.rows(0, batch) for example in row]
     if across:  # it does not pack, so each of its rows gets the longest example that fits
-        examples = [whole_example(setup, index) for index in range(batch)]
+        examples = [whole_example(workload, index) for index in range(batch)]
     inputs = {key: each.to(device) for key, each in padded(examples, across).items() if each is not None}
     tokens = sum(map(token_count, examples))
     targets = sum(len(each.targets) for each in examples)
@@ -185,11 +185,11 @@ def train_theirs(name, rows, device, folder):
     return {"rate": tokens / seconds, "peak": peak_memory(device), "loss": losses[0]}
 
 
-def whole_example(setup, index):
-    objective, limits = setup.objective, setup.objective.limits
+def whole_example(workload, index):
+    objective, limits = workload.objective, workload.objective.limits
     denoiser = int(objective.weights.cumsum().searchsorted((index * 0.618) % 1))
     task, room = objective.tasks[denoiser], (limits.context, limits.target_context, objective.largest_example)
-    ids = setup.data.corpus.read(0, 100 * index, longest_text(task, 10**6, room, limits))
+    ids = workload.data.corpus.read(0, 100 * index, longest_text(task, 10**6, room, limits))
     return objective.example(ids, denoiser, task.rate, False, None, index)
 
 

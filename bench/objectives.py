@@ -3,17 +3,15 @@
 from common import GPT2, RECIPES, arguments, table
 
 import treadle
-from treadle.settings.fields import parse
-from treadle.settings.training import TrainSettings, read_recipe
 from treadle.training.flops import training_flops
-from treadle.training.setup import set_up
+from treadle.training.job import Job
+from treadle.training.plan.workload import build_workload
 
 
 def steps_for(flops, recipe, options):
-    settings = parse(TrainSettings, {**read_recipe(recipe), **options})
-    setup = set_up(settings, options["data"], options["valid"], None)
-    examples = [example for row in setup.rows.rows(0, 50 * settings.batch) for example in row]
-    return round(50 * flops / training_flops(setup.config, examples))
+    workload = build_workload(Job.of(recipe, **options), None, 1, None)
+    examples = [example for row in workload.rows.rows(0, 50 * workload.batch) for example in row]
+    return round(50 * flops / training_flops(workload.config, examples))
 
 
 def losses(model, valid, windows):

@@ -14,28 +14,28 @@ import time
 import torch
 import transformers
 from common import arguments, table
-from training import padded, setup_of
+from training import padded, workload_of
 
 from treadle.data.batches import token_count
 
 
-def llama(setup, lr, batch, seconds, compiled):
+def llama(workload, lr, batch, seconds, compiled):
     """With our schedule's shape, by the clock. Neither start-up nor compiling is counted."""
-    ours = setup.config
+    ours = workload.config
     sizes = {"hidden_size": ours.width, "intermediate_size": ours.hidden, "num_hidden_layers": ours.layers}
     sizes |= {"vocab_size": ours.vocabulary, "num_attention_heads": ours.heads, "tie_word_embeddings": True}
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     optimizer = torch.optim.AdamW(model.parameters(), lr, (0.9, 0.95), weight_decay=0.01, fused=True)
     fast = torch.compile(model, dynamic=False) if compiled else model
-    fast(**padded([max(setup.valid, key=token_count)] * batch, False), use_cache=False).loss.backward()
+    fast(**padded([max(workload.valid, key=token_count)] * batch, False), use_cache=False).loss.backward()
     optimizer.zero_grad()
     start = time.perf_counter()
     for row in itertools.count(0, batch):
         if (done := (time.perf_counter() - start) / seconds) >= 1:
             break
         optimizer.param_groups[0]["lr"] = lr * min(1, (done + 0.002) / 0.05, (1 - done) / 0.6)
-        examples = [example for each in setup.rows.rows(row, row + batch) for example in each]
+        examples = [example for each in workload.rows.rows(row, row + batch) for example in each]
         inputs = padded(examples, False)
         forward = fast if inputs["input_ids"].shape == (batch, ours.context) else model
         forward(**inputs, use_cache=False).loss.backward()
@@ -43,8 +43,8 @@ def llama(setup, lr, batch, seconds, compiled):
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
-        nats = sum(float(model(**padded([each], False)).loss) * len(each.targets) for each in setup.valid)
-    return row * ours.context, nats / sum(len(each.targets) for each in setup.valid)
+        nats = sum(float(model(**padded([each], False)).loss) * len(each.targets) for each in workload.valid)
+    return row * ours.context, nats / sum(len(each.targets) for each in workload.valid)
 
 
 def tiny(args, seconds):
@@ -72,7 +72,7 @@ def tiny(args, seconds):
 
 def main():
     args = arguments(__doc__, seconds=600, sweep_seconds=60)
-    setup = setup_of(
+    workload = workload_of(
         {"model": "tiny", "data": [str(args.data / "train")], "valid": [str(args.data / "valid")], "seed": 0}
     )
     row, swept = table("Run", "Seconds", "Tokens", "Held-out loss"), {}
@@ -82,7 +82,7 @@ def main():
         return loss
 
     def peer(lr, batch, seconds, compiled=False):
-        return report(f"Llama, AdamW at {lr:g}, batch {batch}", seconds, *llama(setup, lr, batch, seconds, compiled))
+        return report(f"Llama, AdamW at {lr:g}, batch {batch}", seconds, *llama(workload, lr, batch, seconds, compiled))
 
     for lr, batch in [(5e-4, 2), (1e-3, 2), (1e-3, 4), (2e-3, 4)]:
         swept[lr, batch] = peer(lr, batch, args.sweep_seconds)

@@ -111,8 +111,8 @@ def soak(args, lm, http, process, prompts):
     kinds, sizes = ["whole", "stream", "kobold", "leave", "broken", "bad"], []
 
     def ask(number):
-        chance = random.Random(number)
-        kind, index = chance.choice(kinds), chance.randrange(len(options))
+        draws = random.Random(number)
+        kind, index = draws.choice(kinds), draws.randrange(len(options))
         if number % (args.requests // 4) == 0:
             sizes.append(process.memory_info().rss / 1e6)
         if kind == "stream":

@@ -23,7 +23,7 @@ def steps_done(out):
 
 def main():
     args = arguments(__doc__, faults=50, procs=2, seed=0)
-    chance, steps, made = random.Random(args.seed), 16 * args.faults + 100, Counter()
+    draws, steps, made = random.Random(args.seed), 16 * args.faults + 100, Counter()
     unbroken, broken = runs = [args.work / "soak" / name for name in ("unbroken", "broken")]
     shutil.rmtree(args.work / "soak", ignore_errors=True)
 
@@ -35,15 +35,18 @@ def main():
 
     assert start(unbroken).wait() == 0
     command = start(broken)
-    for fault in chance.choices(FAULTS, k=args.faults):
+    for fault in draws.choices(FAULTS, k=args.faults):
         # Most faults come some steps on. One in five comes while the job is still starting.
-        wanted, early = steps_done(broken) + chance.randint(1, 12), chance.random() < 0.2 and "save" not in fault
-        time.sleep(chance.uniform(1, 3) if early else 0)
+        wanted, early = (
+            steps_done(broken) + draws.randint(1, 12),
+            draws.random() < 0.2 and "save" not in fault,
+        )
+        time.sleep(draws.uniform(1, 3) if early else 0)
         while not early and (steps_done(broken) < wanted or ("save" in fault and not any(broken.glob("*/.partial-*")))):
             assert command.poll() is None, "The run ended by itself."
             time.sleep(0.001)
         ranks = [each for each in command.children(recursive=True) if "resource_tracker" not in str(each.cmdline())]
-        victim = chance.choice(ranks)
+        victim = draws.choice(ranks)
         if "rank" in fault:
             victim.suspend() if "freeze" in fault else victim.kill()
             psutil.wait_procs([ranks[0]], 60)

@@ -12,10 +12,9 @@ from common import GPT2, GPT2_MEDIUM, arguments, in_new_process, in_turn, memory
 
 import treadle
 from treadle.data.batches import token_count
-from treadle.settings.fields import parse
-from treadle.settings.training import TrainSettings
 from treadle.training.flops import training_flops
-from treadle.training.setup import set_up
+from treadle.training.job import Job
+from treadle.training.plan.workload import build_workload
 
 T5 = {"model": "google-t5/t5-small", "context": 512, "batch": 8}
 ROWS = {
@@ -29,8 +28,8 @@ ROWS = {
 }
 
 
-def setup_of(options):
-    return set_up(parse(TrainSettings, {**options, "dry_run": True}), options["data"], options.get("valid", []), None)
+def workload_of(options):
+    return build_workload(Job.of(**options, dry_run=True), None, 1, None)
 
 
 def ours(options, steps):
@@ -44,14 +43,14 @@ def ours(options, steps):
 def theirs(options, steps, grouped=False, compiled=False):
     import transformers
 
-    setup, name = setup_of(options), options["model"]
-    across = setup.config.arch == "encoder-decoder"
+    workload, name = workload_of(options), options["model"]
+    across = workload.config.arch == "encoder-decoder"
     batches = [
-        [example for row in setup.rows.rows(i * options["batch"], (i + 1) * options["batch"]) for example in row]
+        [example for row in workload.rows.rows(i * options["batch"], (i + 1) * options["batch"]) for example in row]
         for i in range(steps)
     ]
-    if pairs := setup.data.corpus.is_pair.all():  # its default: 8 pairs to a batch, padded to the longest
-        examples = [example for row in setup.rows.rows(0, 200) for example in row][:400]
+    if pairs := workload.data.corpus.is_pair.all():  # its default: 8 pairs to a batch, padded to the longest
+        examples = [example for row in workload.rows.rows(0, 200) for example in row][:400]
         ordered = sorted(examples, key=lambda each: len(each.source)) if grouped else examples
         batches = [
             ordered[start : start + 8] for start in (0, *range(16, 400, 40))
@@ -101,7 +100,7 @@ def padded(examples, across):
 
 def write_pairs(data, path):
     """Prompts of 16 to 512 tokens, log-uniform, with responses a quarter as long."""
-    tokenizer = setup_of({**T5, "data": [str(data / "train")]}).tokenizer
+    tokenizer = workload_of({**T5, "data": [str(data / "train")]}).tokenizer
     ids, random = tokenizer.encode(prose(data, "train")[:2_000_000]), np.random.default_rng(0)
     with path.open("w") as file:
         for start, length in zip(
@@ -135,9 +134,9 @@ def main():
     for name in args.rows:
         data = write_pairs(args.data, args.work / "pairs.jsonl") if name == "t5-pairs" else args.data / "train"
         options = {**ROWS[name], "data": [str(data)], "seed": 0}
-        setup, limit = setup_of(options), large_product_rate()
-        examples = [example for each in setup.rows.rows(0, 64) for example in each]
-        per_token = training_flops(setup.config, examples) / sum(map(token_count, examples))
+        workload, limit = workload_of(options), large_product_rate()
+        examples = [example for each in workload.rows.rows(0, 64) for example in each]
+        per_token = training_flops(workload.config, examples) / sum(map(token_count, examples))
         results = {"transformers": in_new_process(theirs, options, args.steps)}
         if args.compile:
             results["transformers, compiled"] = in_new_process(theirs, options, args.steps, False, True)

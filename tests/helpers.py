@@ -18,9 +18,10 @@ from treadle.model.weights import assign
 from treadle.parallel.split import Split
 from treadle.settings.data import Reading
 from treadle.settings.model import Dropout, Experts, ModelConfig, Rotary, Sparse
+from treadle.training.checkpointing import restore
 from treadle.training.job import Job
-from treadle.training.restoring import restore
-from treadle.training.setup import set_up
+from treadle.training.plan.hardware import Hardware
+from treadle.training.plan.resolve import resolve
 
 PROSE = "\n".join(topics[name] for name in sorted(topics))[:40_000]
 SMALL_SHAPE = {"width": 32, "layers": 2, "head_width": 16, "hidden": 48, "vocabulary": 300}
@@ -99,9 +100,20 @@ def trainer_on(device, prose_file, **changes):
         "optimizer": "muon",
         "plan": {"micro_batch": 2, "recompute": 0.5, "padded": True},
     }
-    job = Job.of(data=prose_file, out="unused", **usual | changes)
-    settings = replace(job.settings, plan=replace(job.settings.plan, loss_chunk=40))
-    return restore(set_up(settings, job.data, [], None), Split(), torch.device(device), None)[0]
+    options = usual | changes
+    options["plan"] = {**options["plan"], "loss_chunk": 40}
+    return trainer_for(device, data=prose_file, **options)
+
+
+def planned(**options):
+    """The job, the workload, the record and the memory plan, for one process on the CPU."""
+    job = Job.of(**{"out": "unused", **options})
+    return job, *resolve(job, Hardware(torch.device("cpu"), 1, 1))
+
+
+def trainer_for(device, split=None, **options):
+    job, workload, record, _ = planned(**options)
+    return restore(job, replace(workload, split=split or Split()), record.settings, torch.device(device), None)[0]
 
 
 def metrics_of(run):
@@ -115,7 +127,7 @@ def weights_of(run):
 def assert_same_run(first, second):
     ours, theirs = weights_of(first), weights_of(second)
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
-    timeless = [[{**each, "tokens_per_second": 0} for each in metrics_of(run)] for run in (first, second)]
+    timeless = [[{**each, "tokens_per_second": 0, "seconds": 0} for each in metrics_of(run)] for run in (first, second)]
     assert timeless[0] == timeless[1]
 
 
@@ -128,7 +140,9 @@ def configs(draw, dropout=False):
 
     kinds = st.sampled_from(["global", "window", "window", "fixed", "bigbird", "longformer"])
     heads, kv_heads = pick((1, 1), (2, 2), (4, 2), (3, 1))
+    placement = pick("pre", "pre", "post", "output", "sandwich")
     return small_config(
+        norm_placement=placement,
         arch=pick("causal", "prefix", "encoder-decoder"),
         heads=heads,
         kv_heads=kv_heads,
@@ -138,7 +152,7 @@ def configs(draw, dropout=False):
         norm=pick("layer", "rms"),
         qk_norm=pick(False, True),
         biases=pick((), ("qkv", "attention_out", "feed_forward", "head")),
-        residual=pick("serial", "parallel", "parallel-shared-norm"),
+        residual="serial" if placement == "post" else pick("serial", "parallel", "parallel-shared-norm"),
         scale_attention=pick(True, False),
         tied=pick(True, False),
         scale_head=pick(False, True),
@@ -149,6 +163,8 @@ def configs(draw, dropout=False):
         attention=tuple(draw(st.lists(kinds, min_size=1, max_size=2))),
         window=pick(1, 5, 17, 70),
         rotary=Rotary(fraction=pick(1.0, 0.5), interleaved=pick(False, True)),
+        rotary_layers=pick((True,), (False, True)),
+        window_rotary=pick(None, Rotary(base=50.0, interleaved=True)),
         sparse=Sparse(pick(3, 16, 70), pick(1, 3, 4), pick(0, 1), pick(1, 2)),
         experts=pick(Experts(), Experts(4, 2, 16), Experts(5, 1, 0, (False, True), normalize=False)),
         dropout=Dropout(0.1, 0.2, 0.1, 0.3) if dropout else Dropout(),

@@ -30,9 +30,9 @@ def sees(config, layer, query, key, prefix):
     return abs(i - j) <= local // 2 or min(i, j) < sparse.global_blocks or j in drawn
 
 
-def bucket(config, distance, two_way):
-    count = config.buckets // 2 if two_way else config.buckets
-    offset, n = (count * (distance < 0), abs(distance)) if two_way else (0, max(distance, 0))
+def bucket(config, distance, bidirectional):
+    count = config.buckets // 2 if bidirectional else config.buckets
+    offset, n = (count * (distance < 0), abs(distance)) if bidirectional else (0, max(distance, 0))
     exact = count // 2
     if n < exact:
         return offset + n
@@ -41,7 +41,8 @@ def bucket(config, distance, two_way):
 
 
 class Reference:
-    def __init__(self, model):
+    def __init__(self, model, mask=lambda query, key: True):
+        self.mask = mask
         self.config = model.config
         self.weights = {name: each.detach().double().requires_grad_() for name, each in model.named_parameters()}
         self.imbalance = 0
@@ -64,55 +65,75 @@ class Reference:
         bias = self.bias(name, len(ids))
         for layer in range(config.encoder_layers if name == "encoder" else config.layers):
             block, entering = f"{name}.blocks.{layer}", x
-            mask = [[sees(config, layer, q, k, prefix) for k in range(len(x))] for q in range(len(x))]
-            normed = self.norm(f"{block}.attention_norm", x)
-            x = x + self.attend(f"{block}.attention", normed, normed, torch.where(torch.tensor(mask), bias, -math.inf))
+            mask = [
+                [sees(config, layer, q, k, prefix) and self.mask(q, k) for k in range(len(x))] for q in range(len(x))
+            ]
+            seen, normed = torch.where(torch.tensor(mask), bias, -math.inf), self.before(f"{block}.attention", x)
+            x = self.after(f"{block}.attention", x, self.attend(f"{block}.attention", normed, normed, seen, layer))
             if encoded is not None:
-                x = x + self.attend(f"{block}.cross", self.norm(f"{block}.cross_norm", x), encoded, 0)
+                change = self.attend(f"{block}.cross", self.before(f"{block}.cross", x), encoded, 0, None)
+                x = self.after(f"{block}.cross", x, change)
             if config.residual != "parallel-shared-norm":
-                normed = self.norm(f"{block}.feed_forward_norm", x if config.residual == "serial" else entering)
+                normed = self.before(f"{block}.feed_forward", x if config.residual == "serial" else entering)
             routed = f"{block}.feed_forward.router.weight" in self.weights
-            x = x + (self.experts if routed else self.feed_forward)(f"{block}.feed_forward", normed)
+            change = (self.experts if routed else self.feed_forward)(f"{block}.feed_forward", normed)
+            x = self.after(f"{block}.feed_forward", x, change)
         return self.norm(f"{name}.norm", x)
+
+    def before(self, sublayer, x):
+        return self.norm(f"{sublayer}_norm", x) if self.config.norm_placement in ("pre", "sandwich") else x
+
+    def after(self, sublayer, x, change):
+        if self.config.norm_placement == "post":
+            return self.norm(f"{sublayer}_norm", x + change)
+        return x + (change if self.config.norm_placement == "pre" else self.norm(f"{sublayer}_output_norm", change))
 
     def bias(self, name, length):
         config, distances = self.config, torch.arange(length)[:, None] - torch.arange(length)
         if config.positions == "t5":
-            two_way = name == "encoder" or config.two_way_buckets
-            buckets = torch.tensor([[bucket(config, each, two_way) for each in row] for row in distances.tolist()])
+            bidirectional = name == "encoder" or config.two_way_buckets
+            buckets = torch.tensor(
+                [[bucket(config, each, bidirectional) for each in row] for row in distances.tolist()]
+            )
             return self.weights[f"{name}.positions.buckets.weight"][buckets].permute(2, 0, 1)
         exponents = {1: [8], 2: [4, 8], 3: [4, 8, 2], 4: [2, 4, 6, 8]}[config.heads]  # from the ALiBi paper's code
         slopes = 2.0 ** -torch.tensor(exponents).double() * (config.positions == "alibi")
         return -slopes[:, None, None] * distances.abs()
 
-    def attend(self, name, x, source, bias):
+    def attend(self, name, x, source, bias, layer):
         config = self.config
         parts = (("query", x), ("key", source), ("value", source))
         q, k, v = (self.linear(f"{name}.{part}", each).view(len(each), -1, config.head_width) for part, each in parts)
         if config.qk_norm:
             q, k = self.norm(f"{name}.query_norm", q), self.norm(f"{name}.key_norm", k)
-        if config.positions == "rotary" and name.endswith("attention"):
-            q, k = self.rotated(q), self.rotated(k)
+        if (
+            config.positions == "rotary"
+            and layer is not None
+            and config.rotary_layers[layer % len(config.rotary_layers)]
+        ):
+            is_window = config.attention[layer % len(config.attention)] == "window"
+            rotary = config.window_rotary if is_window and config.window_rotary else config.rotary
+            q, k = self.rotated(q, rotary), self.rotated(k, rotary)
         k, v = (each.repeat_interleave(config.heads // config.kv_heads, 1) for each in (k, v))
         logits = torch.einsum("qhd,khd->hqk", q, k) / (config.head_width**0.5 if config.scale_attention else 1)
         return self.linear(f"{name}.out", torch.einsum("hqk,khd->qhd", (logits + bias).softmax(-1), v).flatten(1))
 
-    def rotated(self, x):
-        width, columns = self.config.rotary_width, list(x.unbind(-1))
+    def rotated(self, x, rotary):
+        width, columns = int(self.config.head_width * rotary.fraction), list(x.unbind(-1))
         for i in range(width // 2):
-            a, b = (2 * i, 2 * i + 1) if self.config.rotary.interleaved else (i, i + width // 2)
-            angle = torch.arange(len(x)).double()[:, None] / self.config.rotary.base ** (2 * i / width)
+            a, b = (2 * i, 2 * i + 1) if rotary.interleaved else (i, i + width // 2)
+            angle = torch.arange(len(x)).double()[:, None] / rotary.base ** (2 * i / width)
             columns[a] = x[..., a] * angle.cos() - x[..., b] * angle.sin()
             columns[b] = x[..., b] * angle.cos() + x[..., a] * angle.sin()
         return torch.stack(columns, -1)
 
     def experts(self, name, x):
-        settings, chances = self.config.experts, self.linear(f"{name}.router", x).softmax(-1)
-        chosen = chances >= chances.topk(settings.active).values[:, -1:]
-        gates = chances * chosen
+        settings, probabilities = self.config.experts, self.linear(f"{name}.router", x).softmax(-1)
+        chosen = probabilities >= probabilities.topk(settings.active).values[:, -1:]
+        gates = probabilities * chosen
         gates = gates / gates.sum(-1, keepdim=True) if settings.normalize else gates
         shares = chosen.double().mean(0) / settings.active
-        self.imbalance = self.imbalance + len(x) * settings.count * (shares * chances.mean(0)).sum()
+        self.imbalance = self.imbalance + len(x) * settings.count * (shares * probabilities.mean(0)).sum()
         return sum(gates[:, i, None] * self.feed_forward(f"{name}.experts.{i}", x) for i in range(settings.count))
 
     def feed_forward(self, name, x):

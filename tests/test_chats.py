@@ -268,7 +268,13 @@ def test_exact_match_is_against_the_file_s_own_text(tokenizer, tmp_path, monkeyp
 
 
 def test_preference_data_is_not_taken_for_a_conversation(tokenizer):
-    row = {"conversations": [user("a"), assistant("b"), user("c")], "chosen": assistant("d"), "rejected": assistant("e")}
+    row = {
+        "conversations": [user("a"), assistant("b"), user("c")],
+        "chosen": assistant("d"),
+        "rejected": assistant("e"),
+    }
     with pytest.raises(TreadleError, match="--prompt 'conversations' --response 'chosen'"):
         shown([row], tokenizer)
-    assert re.findall("«.*»", *shown([row], tokenizer, prompt="conversations", response="chosen")) == ["«d<|endoftext|>»"]
+    assert re.findall("«.*»", *shown([row], tokenizer, prompt="conversations", response="chosen")) == [
+        "«d<|endoftext|>»"
+    ]

@@ -18,10 +18,10 @@ from treadle.data.batches import Batch
 from treadle.data.lengths import Limits
 from treadle.data.padding import padded
 from treadle.evaluation.self_check import BOUNDS, self_check
-from treadle.model import Row, Training, Transformer
+from treadle.model import ForwardContext, NewTokens, Transformer
 from treadle.model.compiling import compile_blocks
-from treadle.ops.spans import attend_flex, attend_spans
-from treadle.ops.visibility import WINDOW
+from treadle.ops.attention.spans import attend_flex, attend_spans
+from treadle.ops.attention.visibility import WINDOW
 from treadle.sampling.lookahead import Lookahead
 from treadle.sampling.stepper import Stepper
 from treadle.settings.model import Dropout, Experts, Rotary, Sparse
@@ -66,9 +66,9 @@ def loss_and_gradients(model, batch, training):
 @given(configs(dropout=True), lengths)
 def test_padding_changes_nothing(config, lengths):
     model, (first, *examples) = random_model(config), examples_for(config, [5, *lengths])
-    expected = loss_and_gradients(model, Batch.of(examples, CPU, [first]), Training(5))
+    expected = loss_and_gradients(model, Batch.of(examples, CPU, [first]), ForwardContext(5))
     batch = fixed([examples[:-1], examples[-1:]], config, DEVICE, [first])
-    found = loss_and_gradients(model.to(DEVICE), batch, Training(torch.tensor(5, device=DEVICE)))
+    found = loss_and_gradients(model.to(DEVICE), batch, ForwardContext(torch.tensor(5, device=DEVICE)))
     assert_close(found[0], expected[0])
     assert_same_gradients(found[1], expected[1])
 
@@ -97,13 +97,17 @@ def test_flex_attention_s_mask_and_bias_equal_the_plain_ones(kind):
     tokens = fixed([examples_for(config, [131, 200]), examples_for(config, [7])], config, CPU).tokens
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(3 * 384, heads, 16, generator=generator) for heads in (2, 1, 1))
-    scoring = ops.Scoring(0.25, bias=torch.randn(2, 41, generator=generator))
+    scoring = ops.AttentionOptions(0.25, bias=torch.randn(2, 41, generator=generator))
     assert_close(attend_flex(q, k, v, tokens.spans[1], scoring), attend_spans(q, k, v, tokens.spans[1], scoring))
 
 
-SELF = [ops.Run(0, 131, 0, 0, 131, 0, 0), ops.Run(131, 1, 0, 131, 1, 0, 0), ops.Run(132, 333, 0, 132, 333, 0, 150)]
-ACROSS = [ops.Run(0, 70, 0, 0, 3, 0, 3), ops.Run(70, 9, 0, 3, 300, 0, 300)]
-CONTINUED = [ops.Run(0, 100, 200, 0, 169, 131, 0), ops.Run(100, 40, 5, 169, 45, 0, 0)]
+SELF = [
+    ops.Segment(0, 131, 0, 0, 131, 0, 0),
+    ops.Segment(131, 1, 0, 131, 1, 0, 0),
+    ops.Segment(132, 333, 0, 132, 333, 0, 150),
+]
+ACROSS = [ops.Segment(0, 70, 0, 0, 3, 0, 3), ops.Segment(70, 9, 0, 3, 300, 0, 300)]
+CONTINUED = [ops.Segment(0, 100, 200, 0, 169, 131, 0), ops.Segment(100, 40, 5, 169, 45, 0, 0)]
 
 
 @needs_gpu
@@ -129,7 +133,7 @@ def test_the_attention_kernel_and_its_gradients_equal_the_cpu_s(runs, heads, wid
     def results(device, dtype):
         given = [each.to(device, dtype) for each in inputs] + [each.to(device, copy=True) for each in bias]
         q, k, v, *table = (each.requires_grad_() for each in given)
-        out = ops.attend(q, k, v, runs, ops.Scoring(width**-0.5, pattern, *table, noise=noise))
+        out = ops.attend(q, k, v, runs, ops.AttentionOptions(width**-0.5, pattern, *table, noise=noise))
         return [each.cpu() for each in (out, *torch.autograd.grad(out, given, d_out.to(out)))]
 
     with ops.portable():
@@ -149,12 +153,12 @@ def test_compiled_blocks_in_bf16_follow_the_cpu_and_compile_once(case, dropout):
     torch._dynamo.utils.counters.clear()
     for key, sizes in enumerate([[131, 200, 64], [300, 1, 2]]):
         examples = examples_for(config, sizes)
-        expected = loss_and_gradients(model, Batch.of(examples, CPU), Training(key))
+        expected = loss_and_gradients(model, Batch.of(examples, CPU), ForwardContext(key))
         with torch.autocast("cpu", torch.bfloat16):
-            eager = loss_and_gradients(model, Batch.of(examples, CPU), Training(key))
+            eager = loss_and_gradients(model, Batch.of(examples, CPU), ForwardContext(key))
         with torch.autocast(DEVICE.type, torch.bfloat16):
             batch = fixed([examples[:2], examples[2:]], config, DEVICE)
-            found = loss_and_gradients(compiled, batch, Training(key, recompute=key / 2))
+            found = loss_and_gradients(compiled, batch, ForwardContext(key, recompute=key / 2))
         assert_close(found[0], expected[0], 1e-2)
         # The judge of what bf16 may cost is what it costs PyTorch's eager operators.
         floor = 1e-3 * max(each.norm() for each in expected[1])
@@ -168,9 +172,9 @@ def test_grouped_experts_equal_experts_in_turn(monkeypatch):
     config = case_of("experts", layers=1, dropout=DROPOUT)
     model, batch = random_model(config).to(DEVICE), Batch.of(examples_for(config, [3, 2]), DEVICE)
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        grouped = loss_and_gradients(model, batch, Training(0))[1]
-        monkeypatch.setattr("treadle.model.feed_forward.Experts._can_group", lambda *_: False)
-        in_turn = loss_and_gradients(model, batch, Training(0))[1]
+        grouped = loss_and_gradients(model, batch, ForwardContext(0))[1]
+        monkeypatch.setattr("treadle.model.feed_forward.MixtureOfExperts._can_group", lambda *_: False)
+        in_turn = loss_and_gradients(model, batch, ForwardContext(0))[1]
     assert any(not each.any() for each in grouped)  # an idle expert's
     assert_close(
         *(torch.cat([each.flatten() for each in grads]) for grads in (grouped, in_turn)), BOUNDS[torch.bfloat16]
@@ -188,8 +192,8 @@ def test_the_step_of_fixed_shape_equals_the_reference(case):
         stepper.step = torch.compile(stepper.step, fullgraph=True, dynamic=False, backend="aot_eager")
     with ops.portable() if DEVICE.type == "cpu" else contextlib.nullcontext():
         if config.encoder_layers:
-            stepper.remember([Row(slot, each.source) for slot, each in enumerate(examples)])
-        stepper.feed([Row(slot, each.ids[:-7], each.prefix) for slot, each in enumerate(examples)])
+            stepper.encode([NewTokens(slot, each.source) for slot, each in enumerate(examples)])
+        stepper.feed([NewTokens(slot, each.ids[:-7], each.prefix) for slot, each in enumerate(examples)])
         found = [
             stepper.launch([1, 0], torch.tensor([each.ids[index] for each in examples[::-1]], device=DEVICE)).cpu()
             for index in range(-7, 0)
@@ -227,8 +231,8 @@ def test_drawing_on_the_device_gives_the_host_s_tokens(options):
 def test_a_step_stays_on_its_device_and_reads_nothing_back(prose_file, arch, optimizer):
     """A meta tensor has no values to read, and does not mix with the CPU's."""
     trainer = trainer_on("meta", prose_file, arch=arch, optimizer=optimizer)
-    key, pace = torch.zeros((), dtype=torch.long, device="meta"), torch.ones(2, device="meta")
-    assert trainer.learn(trainer.work(range(4)).passes, key, pace).is_meta
+    key, scalars = torch.zeros((), dtype=torch.long, device="meta"), torch.ones(2, device="meta")
+    assert trainer.learn(trainer.batch_of(range(4)).micro_batches, key, scalars).is_meta
 
 
 @pytest.mark.parametrize("case", ["neo", "qwen", "t5", "sparse"])
@@ -250,7 +254,9 @@ def test_the_host_never_waits_within_a_step(prose_file, optimizer):
     trainer.step(1, range(4), 0.01)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        sums = trainer.learn(trainer.work(range(4, 8)).passes, 7, ops.to_device(np.ones(2, np.float32), DEVICE))
+        sums = trainer.learn(
+            trainer.batch_of(range(4, 8)).micro_batches, 7, ops.to_device(np.ones(2, np.float32), DEVICE)
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sums.isfinite().all()

@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 import treadle
 from treadle.cli import main
 from treadle.evaluation.harness import HarnessModel, run_tasks
-from treadle.model.cache import Rings
+from treadle.model.cache import LayerCache
 from treadle.settings.model import Experts
 from treadle.text import Tokenizer
 from treadle.text.files import write_tokenizer
@@ -117,8 +117,8 @@ def test_check_passes_and_catches_a_planted_fault(tmp_path, tokenizer, monkeypat
     folder = save_model(tmp_path, random_model(config), tokenizer)
     main(["check", str(folder)])
     assert "FAILED" not in capsys.readouterr().out
-    attend = Rings.attend  # the fault of another toolkit: the bias vanishes under the cache
-    monkeypatch.setattr(Rings, "attend", lambda *each: attend(*each[:-1], each[-1]._replace(bias=None)))
+    attend = LayerCache.attend  # the fault of another toolkit: the bias vanishes under the cache
+    monkeypatch.setattr(LayerCache, "attend", lambda *each: attend(*each[:-1], each[-1]._replace(bias=None)))
     with pytest.raises(SystemExit, match="1"):
         main(["check", str(folder)])
     assert "FAILED  cached equals uncached" in capsys.readouterr().out

@@ -13,7 +13,7 @@ from reference import Reference
 from treadle import ops
 from treadle.data.batches import Batch
 from treadle.data.objectives import Example
-from treadle.model import Row, Training
+from treadle.model import ForwardContext, NewTokens
 from treadle.model.cache import STEP_TOKENS
 from treadle.model.positions import t5_buckets
 from treadle.sampling.stepper import Stepper
@@ -52,7 +52,7 @@ def assert_same_gradients(found, expected):
 def test_packed_outputs_and_gradients_equal_the_reference_on_separate_documents(config, lengths, path):
     model, examples = random_model(config), examples_for(config, lengths)
     with path():
-        logits, grads = logits_and_gradients(model, examples, Training(0))
+        logits, grads = logits_and_gradients(model, examples, ForwardContext(0))
     reference = Reference(model)
     expected = torch.cat([reference.logits(each.ids, each.prefix, each.source) for each in examples])
     targets = torch.from_numpy(np.concatenate([each.targets for each in examples]))
@@ -64,12 +64,14 @@ def test_packed_outputs_and_gradients_equal_the_reference_on_separate_documents(
 @given(configs(dropout=True), lengths)
 def test_dropout_is_unchanged_by_recomputation_micro_batches_and_the_path(config, lengths):
     model, examples = random_model(config), examples_for(config, lengths)
-    logits, grads = logits_and_gradients(model, examples, Training(5))
-    assert not torch.allclose(logits, logits_and_gradients(model, examples, Training(6))[0])
-    recomputed = logits_and_gradients(model, examples, Training(5, recompute=1.0))[1]
+    logits, grads = logits_and_gradients(model, examples, ForwardContext(5))
+    assert not torch.allclose(logits, logits_and_gradients(model, examples, ForwardContext(6))[0])
+    recomputed = logits_and_gradients(model, examples, ForwardContext(5, recompute=1.0))[1]
     assert all(map(torch.equal, recomputed, grads))
     with ops.portable():
-        parts = [logits_and_gradients(model, [each], Training(5), examples[:i]) for i, each in enumerate(examples)]
+        parts = [
+            logits_and_gradients(model, [each], ForwardContext(5), examples[:i]) for i, each in enumerate(examples)
+        ]
     assert_close(torch.cat([each for each, _ in parts]), logits)
     assert_same_gradients([sum(each) for each in zip(*(each for _, each in parts), strict=True)], grads)
 
@@ -81,9 +83,9 @@ def test_a_ragged_cached_batch_equals_the_reference_on_each_row(config, lengths,
     stepper, found, turn = Stepper(model, model.new_cache()), [[] for _ in examples], 0
     with path():
         if config.arch == "encoder-decoder":
-            stepper.remember([Row(slot, each.source) for slot, each in enumerate(examples)])
+            stepper.encode([NewTokens(slot, each.source) for slot, each in enumerate(examples)])
         while rows := [
-            Row(
+            NewTokens(
                 slot,
                 each.ids[done : max(done + strides[(turn + slot) % len(strides)], each.prefix)],
                 0 if done else each.prefix,
@@ -95,7 +97,7 @@ def test_a_ragged_cached_batch_equals_the_reference_on_each_row(config, lengths,
             for row in rows:
                 found[row.slot] += [next(logits) for _ in row.ids]
             # A draft that is thrown away must leave no trace.
-            stepper.feed([Row(rows[0].slot, [1] * (turn % 3 * 15 + 1))])
+            stepper.feed([NewTokens(rows[0].slot, [1] * (turn % 3 * 15 + 1))])
             stepper.cache.rewind(rows[0].slot, len(found[rows[0].slot]))
             turn += 1
     for logits, each in zip(found, examples, strict=True):
@@ -108,15 +110,15 @@ def test_window_cache_at_its_edges_and_past_its_wrap(filled):
     config = small_config(attention=("window", "global"), window=16, positions="t5", context=512)
     model, (example,) = random_model(config), examples_for(config, [filled + 3])
     stepper = Stepper(model, model.new_cache())
-    stepper.feed([Row(0, example.ids[: filled - 1])])
-    found = [stepper.feed([Row(0, [token])])[0].tolist() for token in example.ids[filled - 1 :]]
+    stepper.feed([NewTokens(0, example.ids[: filled - 1])])
+    found = [stepper.feed([NewTokens(0, [token])])[0].tolist() for token in example.ids[filled - 1 :]]
     assert_close(found, Reference(model).logits(example.ids)[filled - 1 :])
     assert stepper.cache.layers[0].keys.shape[2] == 16 + STEP_TOKENS
 
 
 def test_t5_buckets_start_where_the_paper_s_code_puts_them():
-    def starts(two_way):
-        buckets = t5_buckets(torch.arange(300), 32, 128, two_way).tolist()
+    def starts(bidirectional):
+        buckets = t5_buckets(torch.arange(300), 32, 128, bidirectional).tolist()
         return [buckets.index(each) for each in sorted(set(buckets))]
 
     assert starts(False) == [*range(16), 16, 19, 21, 24, 27, 31, 35, 40, 46, 52, 59, 67, 77, 87, 99, 113]
@@ -127,7 +129,7 @@ def test_t5_buckets_start_where_the_paper_s_code_puts_them():
 def test_an_expert_without_tokens_gets_a_gradient_of_zero():
     config = small_config(layers=1, experts=Experts(8, 1))
     model = random_model(config)
-    _, grads = logits_and_gradients(model, examples_for(config, [1]), Training(0))
+    _, grads = logits_and_gradients(model, examples_for(config, [1]), ForwardContext(0))
     downs = [grad for (name, _), grad in zip(model.named_parameters(), grads, strict=True) if ".down." in name]
     assert sorted(bool(each.any()) for each in downs) == [False] * 7 + [True]
 
@@ -136,5 +138,5 @@ def test_an_expert_without_tokens_gets_a_gradient_of_zero():
 def test_no_tensor_of_length_by_length_is_built(path):
     config = small_config(layers=1, positions="t5", context=2048)
     with path(), torch.profiler.profile(profile_memory=True) as profile:
-        logits_and_gradients(random_model(config), examples_for(config, [2048]), Training(0))
+        logits_and_gradients(random_model(config), examples_for(config, [2048]), ForwardContext(0))
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * 2048**2 / 2

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from treadle.data import Collator, lengths
 from treadle.data.batches import Epochs, RowStream, token_count
 from treadle.data.corpus import Corpus, document_table
-from treadle.data.objectives import Controls, Objective
+from treadle.data.objectives import Objective, SpecialTokens
 from treadle.settings.objectives import MIXTURES, Denoiser
 
 END, START, FIRST_WORD = 1, 2, 1000
@@ -23,7 +23,7 @@ CASES = [("lm", "causal"), *((name, arch) for name in ("prefix-lm", "span", "ul2
 def objective_for(mixture, arch, context, sentinels=900):
     denoisers = MIXTURES[mixture] if isinstance(mixture, str) else mixture
     tags = [TAGS[each.kind] if each.spelled_tag else None for each in denoisers]
-    return Objective(denoisers, arch, Controls(END, START, range(10, 10 + sentinels), tags), context)
+    return Objective(denoisers, arch, SpecialTokens(END, START, range(10, 10 + sentinels), tags), context)
 
 
 def corpus_of(sizes, first=FIRST_WORD):

@@ -14,7 +14,7 @@ needs_torchax = pytest.mark.skipif(not importlib.util.find_spec("torchax"), reas
 
 
 def inputs_of(trainer, step):
-    (each,) = trainer.work(range(4 * step, 4 * step + 4)).passes
+    (each,) = trainer.batch_of(range(4 * step, 4 * step + 4)).micro_batches
     leaves = tree_leaves([each, [vars(side) for side in (each.batch.tokens, each.batch.source) if side]])
     numbers = [torch.tensor(ops.key_of(0, step + 1)), torch.tensor([0.01, step + 1])]
     return each, [*numbers, *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))]
@@ -22,8 +22,8 @@ def inputs_of(trainer, step):
 
 def traced(trainer):
     """The step as a pure function from weights, optimizer state and a batch to new ones and the step's sums."""
-    parameters, (each, inputs) = list(trainer.pieces.trained.values()), inputs_of(trainer, 0)
-    held = [*trainer.pieces.weights.values(), *tree_leaves(trainer.optimizer.state)]
+    parameters, (each, inputs) = list(trainer.sharded.trained.values()), inputs_of(trainer, 0)
+    held = [*trainer.sharded.weights.values(), *tree_leaves(trainer.optimizer.state)]
     first = [tensor.clone() for tensor in held]
     with ops.portable():
         in_place = make_fx(lambda _, __, inputs: trainer.learn([each], *inputs[:2]))(parameters, held, inputs)

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle import ops
-from treadle.ops.arena import temporary
-from treadle.ops.cpu.tiles import LANES
-from treadle.ops.memory import _limit_files
+from treadle.ops.simd.tiles import LANES
+from treadle.runtime.arena import arena, temporary
+from treadle.runtime.memory import _limit_files
 
 sizes = st.sampled_from([1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 64, 97, 130, 257, 769])
 storages = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
@@ -108,7 +108,7 @@ def test_chunked_loss_equals_cross_entropy(rows, vocabulary, chunk):
     expected = F.cross_entropy(F.linear(*tensors), targets, reduction="none")
     total, each = ops.head_loss(*tensors, targets, 0.5, chunk)
     assert_close(each, expected, floor=1)
-    assert_close(ops.score_targets(*tensors, targets, chunk)[0], expected, floor=1)
+    assert_close(-ops.token_log_probs(*tensors, targets, chunk), expected, floor=1)
     grads = torch.autograd.grad(3 * total, tensors), torch.autograd.grad(1.5 * expected.sum(), tensors)
     for found, wanted in zip(*grads, strict=True):
         assert_close(found, wanted, floor=1)
@@ -116,10 +116,12 @@ def test_chunked_loss_equals_cross_entropy(rows, vocabulary, chunk):
 
 @pytest.mark.parametrize("width", [16, 64, 80, 128])
 def test_attention_at_real_head_widths_and_a_prime_length(width):
-    runs = [ops.Run(0, 211, 0, 0, 211, 0, 70)]
+    runs = [ops.Segment(0, 211, 0, 0, 211, 0, 70)]
 
     def attend(q, k, v, bias):
-        return ops.attend(q, k, v, runs, ops.Scoring(width**-0.5, ops.Pattern(1, 100), bias, ops.Noise(0.1, 3, 5)))
+        return ops.attend(
+            q, k, v, runs, ops.AttentionOptions(width**-0.5, ops.Pattern(1, 100), bias, ops.Noise(0.1, 3, 5))
+        )
 
     assert_same_with_gradients(
         attend, normal(211, 4, width), normal(211, 2, width), normal(211, 2, width).flip(0), normal(4, 41)
@@ -128,7 +130,7 @@ def test_attention_at_real_head_widths_and_a_prime_length(width):
 
 def test_arena_reuses_memory_and_never_hands_it_out_twice():
     like, alive = torch.empty(0), {}
-    with ops.arena(2**26):
+    with arena(2**26):
         first = temporary(like, (2**16,)).data_ptr()
         for turn in range(200):
             alive[turn * 7 % 11] = temporary(like, (2**15 * (1 + turn % 5),)).fill_(turn), turn

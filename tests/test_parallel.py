@@ -12,7 +12,7 @@ from test_model import assert_same_gradients
 import treadle
 from treadle import TreadleError
 from treadle.evaluation.self_check import self_check
-from treadle.parallel.launchers import Seat, given_seat
+from treadle.launch.ranks import RankInfo, launcher_rank
 from treadle.parallel.split import Split
 from treadle.settings.model import Experts
 
@@ -163,8 +163,8 @@ def test_slurm_s_variables_give_a_seat(monkeypatch):
     variables = {"PROCID": 9, "LOCALID": 1, "NTASKS": 16, "JOB_ID": 1234567, "STEP_NODELIST": "n[1-2]"}
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert given_seat() is None  # in the batch script, not under srun
+    assert launcher_rank() is None  # in the batch script, not under srun
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
     monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "8(x2)")
     monkeypatch.setattr("subprocess.check_output", lambda command, text: {"n[1-2]": "n1\nn2\n"}[command[-1]])
-    assert given_seat() == Seat(9, 16, 1, 8, "tcp://n1:24567")
+    assert launcher_rank() == RankInfo(9, 16, 1, 8, "tcp://n1:24567")

@@ -90,10 +90,10 @@ def test_filters_equal_transformers(logits, share):
 
 @given(rows, shares)
 def test_the_other_filters_equal_their_definitions(logits, share):
-    chances = torch.tensor(logits).double().softmax(0).numpy()
-    ranks, ordered = np.argsort(np.argsort(-chances)), np.sort(chances)[::-1]
-    assert (filters.top_a(logits, share) == (chances >= share * chances.max() ** 2)).all()
-    above = int((chances >= share / 2).sum())
+    probabilities = torch.tensor(logits).double().softmax(0).numpy()
+    ranks, ordered = np.argsort(np.argsort(-probabilities)), np.sort(probabilities)[::-1]
+    assert (filters.top_a(logits, share) == (probabilities >= share * probabilities.max() ** 2)).all()
+    above = int((probabilities >= share / 2).sum())
     assert (filters.exclude_top_choices(logits, share / 2) == (ranks >= above - 1)).all()
     bends = abs(ordered[:-2] - 2 * ordered[1:-1] + ordered[2:])
     last = next((i for i, total in enumerate(np.cumsum(bends)) if total > share * bends.sum()), len(logits))
@@ -108,11 +108,11 @@ def test_the_draw_is_plain_gumbel_max(logits, seed):
 
 
 def test_draws_follow_the_distribution():
-    chances, draws = np.array([0.5, 0.25, 0.15, 0.07, 0.03]), 6000
-    logits = (0.5 * np.log(chances)).astype(np.float32)
+    probabilities, draws = np.array([0.5, 0.25, 0.15, 0.07, 0.03]), 6000
+    logits = (0.5 * np.log(probabilities)).astype(np.float32)
     sampler = Sampler(Sampling(temperature=0.5, top_k=4), key_of(3, 0), (), ())
     counts = np.bincount([sampler.choose(logits, NOTHING, np.zeros(step, int)) for step in range(draws)], minlength=5)
-    expected = draws * chances[:4] / chances[:4].sum()
+    expected = draws * probabilities[:4] / probabilities[:4].sum()
     assert counts[4] == 0
     assert ((counts[:4] - expected) ** 2 / expected).sum() < 16.3  # chi-squared at p = 0.001
 

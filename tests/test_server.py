@@ -17,7 +17,7 @@ from serving import eventually, running
 import treadle
 from treadle import LanguageModel, TreadleError
 from treadle.evaluation.harness import HarnessModel
-from treadle.server import jobs, serve
+from treadle.server import serve, worker
 from treadle.server.options import _KNOWN
 
 ENDLESS = {"prompt": "The", "max_tokens": 30_000, "ignore_eos": True}
@@ -175,7 +175,7 @@ def test_abort_stops_only_its_own_request(http, genkey):
 
 
 def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place(http, url, monkeypatch):
-    monkeypatch.setattr(jobs, "MAX_QUEUED", 1)
+    monkeypatch.setattr(worker, "MAX_QUEUED", 1)
     body = json.dumps(ENDLESS)
     with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
         connection.sendall(

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from helpers import assert_close, assert_same_run, metrics_of
 
-from treadle.training.pulse import STEP, Pulse
+from treadle.launch.heartbeat import STEP, Heartbeat
 
 STEPS = 120
 RECIPE = f"""
@@ -128,8 +128,8 @@ def test_a_rank_that_freezes_within_a_save_is_named(recipe, unbroken, tmp_path):
 )
 def test_restarts_are_bounded(recipe, tmp_path, fault, message):
     (tmp_path / "sitecustomize.py").write_text(
-        "import time\nfrom treadle.training.pulse import Pulse\nbegin = Pulse.begin\n"
-        f"Pulse.begin = lambda self, kind, step=0: begin(self, kind, step) or (step == 3 and {fault})"
+        "import time\nfrom treadle.launch.heartbeat import Heartbeat\nbegin = Heartbeat.begin\n"
+        f"Heartbeat.begin = lambda self, kind, step=0: begin(self, kind, step) or (step == 3 and {fault})"
     )
     path = os.pathsep.join([str(tmp_path), *sys.path])
     log = Command(recipe, tmp_path / "run", "--restarts", 1, "--step-timeout", 1, PYTHONPATH=path).ending(1)
@@ -139,9 +139,9 @@ def test_restarts_are_bounded(recipe, tmp_path, fault, message):
 def test_patience_adapts_to_the_run(monkeypatch):
     clock, sent = iter([0, 500, 502, 520, 530]), []
     monkeypatch.setattr(time, "monotonic", lambda: next(clock))
-    pulse = Pulse(None, sent.append)
+    heartbeat = Heartbeat(None, sent.append)
     for step in range(5):
-        pulse.begin(STEP, step)
+        heartbeat.begin(STEP, step)
     assert [each.patience for each in sent] == [3600, 5000, 60, 180, 180]
 
 

@@ -19,9 +19,8 @@ from treadle.data.corpus import Corpus, document_table
 from treadle.model import Transformer
 from treadle.model.weights import assign
 from treadle.text.files import write_tokenizer
-from treadle.training import reports
-from treadle.training.folder import RunFolder
-from treadle.training.neighbours import neighbour_embeddings
+from treadle.training.init import cooccurrence_embeddings
+from treadle.training.run_folder import RunFolder
 from treadle.training.step import Trainer
 
 EXPERTS = {**SMALL_SHAPE, "positions": "t5", "attention": ["window", "global"], "window": 8, "experts": {"count": 3}}
@@ -29,7 +28,7 @@ EXPERTS = {**SMALL_SHAPE, "positions": "t5", "attention": ["window", "global"], 
 
 @pytest.fixture
 def train(tmp_path, prose_file, monkeypatch):
-    monkeypatch.setattr(reports, "write_plot", lambda *_: None)  # slow, and tested by itself
+    monkeypatch.setattr("treadle.training.checkpointing.write_loss_plot", lambda *_: None)  # slow, and tested by itself
 
     def train(out="run", **changes):
         usual = {"model": "tiny", "data": prose_file, "context": 32, "batch": 4, "seed": 0, "sample_every": 0}
@@ -196,7 +195,7 @@ def test_a_crash_and_a_damaged_checkpoint_cost_only_time(train, monkeypatch, tmp
 def test_a_failed_save_keeps_the_last_checkpoint(train, monkeypatch, tmp_path):
     train(steps=2)
     monkeypatch.setattr(
-        "treadle.training.saving.write_tensors", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left"))
+        "treadle.training.checkpointing.write_tensors", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left"))
     )
     with pytest.raises(TreadleError, match="No space left"):
         train(steps=4)
@@ -285,10 +284,10 @@ def test_a_file_system_without_links_still_trains_and_prunes(train, monkeypatch,
 
 def test_a_leaner_optimizer_is_taken_and_recorded_where_the_usual_one_cannot_fit(train, monkeypatch, capsys):
     options = {"shape": {**SMALL_SHAPE, "layers": 8, "vocabulary": 260}, "batch": 1, "context": 8}
-    monkeypatch.setattr("treadle.training.memory._room", lambda *_: (0, 750_000))
+    monkeypatch.setattr("treadle.training.plan.memory._room", lambda *_: (0, 750_000))
     run = train(**options)
     assert "this run uses adafactor" in capsys.readouterr().err
-    monkeypatch.setattr("treadle.training.memory._room", lambda *_: (0, 2**30))
+    monkeypatch.setattr("treadle.training.plan.memory._room", lambda *_: (0, 2**30))
     train(**options, steps=7)
     assert RunFolder(str(run.out)).record().settings.optimizer == "adafactor"
 
@@ -357,7 +356,7 @@ def test_tokens_with_the_same_neighbours_start_near_each_other():
     # Each of 0 to 3 is followed by one of 4 to 7, and that by one of 8 to 11. 12 and 13 never occur.
     ids = (random.integers(4, size=(3000, 3)) + np.array([0, 4, 8])).ravel()
     corpus = Corpus([ids], [None], document_table([0], [len(ids)]), "")
-    rows = neighbour_embeddings(corpus, torch.from_numpy(random.normal(size=(14, 256))).float())
+    rows = cooccurrence_embeddings(corpus, torch.from_numpy(random.normal(size=(14, 256))).float())
     likeness, kinds = rows @ rows.T / 256, torch.tensor([0] * 4 + [1] * 4 + [2] * 4 + [3, 4])
     assert_close(likeness.diag(), torch.ones(14))
     assert torch.equal(likeness > 0.5, kinds[:, None] == kinds)

@@ -15,15 +15,27 @@ if TYPE_CHECKING:
     from treadle.data.prepare import prepare
     from treadle.evaluation.perplexity import evaluate
     from treadle.language_model import LanguageModel, load
+    from treadle.plotting import plot
     from treadle.server import serve as serve  # not in __all__, since it needs an extra
-    from treadle.training.run import train
+    from treadle.training.train import train
 
 # By default OpenMP's idle threads spin for milliseconds, which beside another busy program is up to 20x slower.
 # OpenMP reads this when PyTorch is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "LanguageModel", "RunFailed", "TreadleError", "evaluate", "export", "load", "prepare", "train"]
+__all__ = [
+    "Completion",
+    "LanguageModel",
+    "RunFailed",
+    "TreadleError",
+    "evaluate",
+    "export",
+    "load",
+    "plot",
+    "prepare",
+    "train",
+]
 
 _HOMES = {
     "Completion": "completion",
@@ -31,9 +43,10 @@ _HOMES = {
     "evaluate": "evaluation.perplexity",
     "export": "checkpoints.export",
     "load": "language_model",
+    "plot": "plotting",
     "prepare": "data.prepare",
     "serve": "server",
-    "train": "training.run",
+    "train": "training.train",
 }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.console import progress
 from treadle.sampling import Engine, Request, TokenLogprobs
 from treadle.sampling.defaults import sampler_of
 from treadle.text.stream import TextStream
@@ -90,9 +91,11 @@ def finish(streams: list[Stream]) -> None:
     try:
         for stream in streams:
             stream.start()
-        for stream in streams:
-            for _ in stream:
-                pass
+        with progress("Generating", len(streams)) as show:
+            for done, stream in enumerate(streams):
+                for _ in stream:
+                    if len(streams) > 1:
+                        show(done)
     finally:
         for stream in streams:
             stream.close()

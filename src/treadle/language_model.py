@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle import scoring
 from treadle.checkpoints import Checkpoint, open_checkpoint
 from treadle.checkpoints.resize import with_context
 from treadle.completion import Completion, Stream, finish
+from treadle.data.objectives import PAIR, Example
 from treadle.errors import TreadleError
 from treadle.model import Transformer
-from treadle.ops.devices import pick_device
+from treadle.runtime.devices import pick_device
 from treadle.sampling import Engine, Request
 from treadle.sampling.defaults import default_sampler
 from treadle.sampling.request import check_ids
@@ -52,7 +54,9 @@ def load(model: str | os.PathLike[str], **options: Any) -> "LanguageModel":
     if settings.speculate and (device.type != "cpu" or settings.precision == "int8"):
         raise TreadleError("'speculate' needs the CPU, and weights of more than 8 bits to draft for.")
     loaded = checkpoint.load(device, settings.precision, with_context(checkpoint.config, settings.context))
-    return LanguageModel(loaded, checkpoint.tokenizer, settings.context, settings.speculate, checkpoint.family)
+    return LanguageModel(
+        loaded, checkpoint.tokenizer, settings.context, settings.speculate, checkpoint.family, shared=False
+    )
 
 
 class LanguageModel:
@@ -65,12 +69,23 @@ class LanguageModel:
         context: int | None = None,
         speculate: bool | None = None,
         family: str | None = None,
+        shared: bool = True,
     ) -> None:
+        """`shared` says that the caller keeps hold of `model`, and may change it."""
+        self._model = model
         self._family = family
-        self.model, self.config = model, model.config
+        self.config = model.config
         self.context = context or model.config.context
         self._tokenizer = tokenizer
         self.engine = Engine(model, speculate)
+        if shared:
+            self.engine.watch_model()
+
+    @property
+    def model(self) -> Transformer:
+        """The `torch.nn.Module` itself. Hooks on it, and changes to its weights, take effect in every later call."""
+        self.engine.watch_model()
+        return self._model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -97,12 +112,12 @@ class LanguageModel:
 
     def frame(self, ids: Sequence[int]) -> list[int]:
         """A text's own ids, with what `encode` puts round them."""
-        return self.tokenizer.frame(ids, closed=self.config.arch == "encoder-decoder")
+        return self.tokenizer.frame(ids, closed=self.config.has_encoder)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], tools: Any = None, **options: Any) -> list[int]:
         """A prompt from {"role", "content"} messages, by the model's chat template, which also gets `options`."""
         ids = self._chat_template.prompt(conversation_of(messages, tools, options))
-        return [*ids, self.tokenizer.roles.end] if self.config.arch == "encoder-decoder" else ids
+        return [*ids, self.tokenizer.roles.end] if self.config.has_encoder else ids
 
     def sampling(self, options: Mapping[str, Any], may_search: bool = True) -> Sampling:
         """A call's options, checked. If they name no sampler setting, they get the model's own sampler.
@@ -114,14 +129,14 @@ class LanguageModel:
             given["stop"] = [given["stop"]]
         if given.keys().isdisjoint(SAMPLER_SETTINGS):
             tokenizer = self._tokenizer
-            one_answer = self.config.arch == "encoder-decoder" or bool(tokenizer and tokenizer.roles.bare_pairs)
+            one_answer = self.config.has_encoder or bool(tokenizer and tokenizer.roles.bare_pairs)
             may_search = may_search and not given.get("stop") and "logprobs" not in given and given.get("cache", True)
             given |= default_sampler(tokenizer.inherited.generation if tokenizer else {}, one_answer, may_search)
         return parse(Sampling, given)
 
     def checkpoint(self) -> Checkpoint:
         """The model as it is now, for export or training."""
-        return Checkpoint.of(self.model, self._tokenizer, self._family)
+        return Checkpoint.of(self._model, self._tokenizer, self._family)
 
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:
@@ -135,7 +150,7 @@ class LanguageModel:
     @torch.no_grad()
     def logits(self, ids: Sequence[int], decoder_ids: Sequence[int] | None = None, prefix: int = 0) -> Tensor:
         """[tokens, vocabulary], for `ids` or, in an encoder-decoder, for `decoder_ids`."""
-        if (decoder_ids is None) == (self.config.arch == "encoder-decoder"):
+        if (decoder_ids is None) == (self.config.has_encoder):
             raise TreadleError("An encoder-decoder takes both ids and decoder_ids; other models take only ids.")
         given = {"ids": _as_list(ids), **({} if decoder_ids is None else {"decoder_ids": _as_list(decoder_ids)})}
         check_ids(self.config, **given)
@@ -145,7 +160,44 @@ class LanguageModel:
         *source, target = given.values()
         if not 0 <= prefix <= len(target):
             raise TreadleError(f"'prefix' is {prefix}, and must be from 0 to {len(target)}.")
-        return self.model.logits(uncached_hidden(self.model, target, prefix, source[0] if source else None)).float()
+        return self._model.logits(uncached_hidden(self._model, target, prefix, source[0] if source else None)).float()
+
+    def score(self, texts: Any, responses: Any = None, *, special_tokens: bool = True) -> Any:
+        """For each text, the log-probability of each of its tokens. With `responses`, those of each response's tokens.
+
+        A text is a string or token ids. A list of them gives a list of tensors, and a single one gives a tensor.
+        """
+        prompts, many = _one_or_many(texts)
+        if responses is None:
+            ids = (self._ids("texts", text, special_tokens) for text in prompts)
+            examples = [self._text_examples(self.tokenizer.without_opening(tokens)) for tokens in ids]
+        else:
+            answers, many_answers = _one_or_many(responses)
+            if (len(answers), many_answers) != (len(prompts), many):
+                raise TreadleError(
+                    f"There are {len(prompts)} prompts and {len(answers)} responses. Give a list of each."
+                )
+            pairs = enumerate(zip(prompts, answers, strict=True))
+            examples = [self._pair_examples(index, *pair, special_tokens) for index, pair in pairs]
+        results = scoring.log_probs(self._model, examples)
+        return results if many else results[0]
+
+    def hidden_states(self, texts: Any, layer: int = -1, *, special_tokens: bool = True) -> Any:
+        """For each text, [tokens, width], with a row for each id of `encode`. An encoder-decoder gives its encoder's.
+
+        `layer` counts as in transformers: 0 is the embeddings, n the output of n blocks, and -1 the last, normed.
+        """
+        blocks = self.config.encoder_layers or self.config.layers
+        if not isinstance(layer, int) or not -blocks - 1 <= layer <= blocks:
+            raise TreadleError(f"'layer' is {layer!r}, and must be from {-blocks - 1} to {blocks}.")
+        prompts, many = _one_or_many(texts)
+        ids = [
+            self.encode(text, special_tokens) if isinstance(text, str) else self._ids("texts", text) for text in prompts
+        ]
+        for index, tokens in enumerate(ids):
+            self._require_room(f"Text {index}", len(tokens))
+        results = scoring.hidden_states(self._model, ids, layer % (blocks + 1))
+        return results if many else results[0]
 
     @overload
     def generate(self, prompt: Prompt = "", **options: Any) -> Completion: ...
@@ -155,9 +207,8 @@ class LanguageModel:
     def generate(self, prompt: Any = "", **options: Any) -> Completion | list[Completion]:
         """Continue a prompt (text or ids), or each of a list of them. The options are those of `Sampling`."""
         settings = self.sampling(options)
-        prompt = prompt if isinstance(prompt, str) else _as_list(prompt)
-        many = not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], int | np.integer))
-        streams = [self._stream(each, settings) for each in (prompt if many else [prompt])]
+        prompts, many = _one_or_many(prompt)
+        streams = [self._stream(prompt, settings) for prompt in prompts]
         finish(streams)
         return [each.completion for each in streams] if many else streams[0].completion
 
@@ -213,17 +264,58 @@ class LanguageModel:
         return stream
 
     def _stream(self, prompt: Prompt, settings: Sampling, choice: int = 0) -> Stream:
-        ids = self.encode(prompt, settings.special_tokens) if isinstance(prompt, str) else _as_list(prompt)
-        if tokenizer := self._tokenizer:
-            head, tags = len(ids) - len(tokenizer.without_opening(ids)), tokenizer.roles.tags
-            is_tagged = any(token in tags.values() for token in ids[head : head + 1])
-            if (mode := self._mode(settings, "S")) and not is_tagged:
-                ids.insert(head, tags[mode])
-                is_tagged = True
-            ids = ids or [tokenizer.roles.start]
-            settings = replace(settings, pinned=max(settings.pinned, head + is_tagged))
+        ids, framing = self._prompt_ids(prompt, settings)
+        settings = replace(settings, pinned=max(settings.pinned, framing))
         begun = self._decoder_start()
         return self._begin(ids, begun, begun or ids, settings, choice=choice)
+
+    def _prompt_ids(self, prompt: Prompt, settings: Sampling) -> tuple[list[int], int]:
+        """A prompt as the model reads it, and how many of its first ids are BOS and UL2's mode tag."""
+        ids = self.encode(prompt, settings.special_tokens) if isinstance(prompt, str) else _as_list(prompt)
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            return ids, 0
+        opening = len(ids) - len(tokenizer.without_opening(ids))
+        tags = tokenizer.roles.tags
+        is_tagged = any(token in tags.values() for token in ids[opening : opening + 1])
+        if (mode := self._mode(settings, "S")) and not is_tagged:
+            ids.insert(opening, tags[mode])
+            is_tagged = True
+        return ids or [tokenizer.roles.start], opening + is_tagged
+
+    def _ids(self, name: str, text: Prompt, special_tokens: bool = True) -> list[int]:
+        """A text's own ids, with nothing round them."""
+        ids = self.tokenizer.encode(text, special_tokens) if isinstance(text, str) else _as_list(text)
+        check_ids(self.config, **{name: ids})
+        return ids
+
+    def _text_examples(self, ids: list[int]) -> list[Example]:
+        """As `evaluate` scores a document: from the start token on, in windows of the context that do not overlap."""
+        read = np.array([self.tokenizer.roles.start, *ids])
+        source = np.array(self._prompt_ids("", Sampling())[0]) if self.config.has_encoder else None
+        windows = (read[start : start + self.context + 1] for start in range(0, len(ids), self.context))
+        return [Example(source, window[:-1], 0, np.arange(len(window) - 1), window[1:], PAIR) for window in windows]
+
+    def _pair_examples(self, index: int, prompt: Prompt, response: Prompt, special_tokens: bool) -> list[Example]:
+        """The response after the prompt, as `generate` would have had to write it. An empty one has no example."""
+        ids, _ = self._prompt_ids(prompt, Sampling(special_tokens=special_tokens))
+        check_ids(self.config, prompts=ids)
+        targets = np.array(self._ids("responses", response, special_tokens), np.int64)
+        source = np.array(ids) if self.config.has_encoder else None
+        before = self._decoder_start() or ids
+        self._require_room(f"Pair {index}", max(len(ids), len(before) + len(targets) - 1))
+        if not ids:
+            raise TreadleError(f"Prompt {index} has no tokens.")
+        prefix = len(ids) if self.config.arch == "prefix" else 0
+        scored = np.arange(len(targets)) + len(before) - 1
+        example = Example(source, np.concatenate([before, targets[:-1]]), prefix, scored, targets, PAIR)
+        return [example] if len(targets) else []
+
+    def _require_room(self, what: str, tokens: int) -> None:
+        if tokens > self.context:
+            raise TreadleError(
+                f"{what} has {tokens} tokens, and the context is {self.context}. Shorten it, or raise `context`."
+            )
 
     def _begin(
         self,
@@ -242,7 +334,7 @@ class LanguageModel:
 
     def _decoder_start(self) -> list[int]:
         start = self._tokenizer.roles.start if self._tokenizer else 0
-        return [start] if self.config.arch == "encoder-decoder" else []
+        return [start] if self.config.has_encoder else []
 
     def _mode(self, settings: Sampling, *fitting: str) -> str | None:
         tags = self.tokenizer.roles.tags
@@ -251,6 +343,14 @@ class LanguageModel:
         if settings.mode != "none" and settings.mode not in tags:
             raise TreadleError(f"This model has no tag for mode {settings.mode}. It has: {', '.join(tags) or 'none'}.")
         return None if settings.mode == "none" else settings.mode
+
+
+def _one_or_many(given: Any) -> tuple[list[Any], bool]:
+    """A list of texts, each a string or token ids; and whether it was a list of them that was given."""
+    if isinstance(given, str):
+        return [given], False
+    items = _as_list(given)
+    return ([items], False) if items and isinstance(items[0], int | np.integer) else (items, True)
 
 
 def _as_list(ids: Any) -> list[Any]:

@@ -21,7 +21,8 @@ from treadle.checkpoints.resize import resize
 from treadle.checkpoints.tensor_files import HeldTensors, TensorFiles, weight_files
 from treadle.errors import TreadleError, read_json, reading
 from treadle.model import Transformer
-from treadle.model.weights import assign, is_large_matrix
+from treadle.model.changes import copy_changes
+from treadle.model.weights import assign
 from treadle.settings.loading import Precision
 from treadle.settings.model import ModelConfig
 from treadle.text import Tokenizer
@@ -39,6 +40,7 @@ class Checkpoint:
     tokenizer: Tokenizer | None
     files: TensorFiles | HeldTensors
     places: dict[str, Stored]  # each of our parameters, in the files
+    live: Transformer | None = None  # the model in memory, which may have hooks
 
     @staticmethod
     def of(model: Transformer, tokenizer: Tokenizer | None, family: str | None) -> "Checkpoint":
@@ -47,7 +49,7 @@ class Checkpoint:
             raise TreadleError("A model in int8 cannot be exported or trained. Load it without that precision.")
         files = HeldTensors({name: parameter.detach() for name, parameter in model.named_parameters()})
         places = _match("the loaded model", model.config, files, Stored, _ADAPTERS)
-        return Checkpoint(None, model.config, family, tokenizer, files, places)
+        return Checkpoint(None, model.config, family, tokenizer, files, places, model)
 
     @property
     def name(self) -> str:
@@ -74,14 +76,16 @@ class Checkpoint:
         """Read the weights one at a time into their final place and precision."""
         model = Transformer(config or self.config)
         matrices, rest = self._dtypes(device, precision)
+        specs = model.specs()
         for name, value in self.values(config, known_tokens):
-            shape = model.get_parameter(name).shape
-            large = is_large_matrix(name, shape)
-            placed = ops.allocate(shape, (matrices or value.dtype) if large else rest, device)
+            large = specs[name].is_large_matrix
+            placed = ops.allocate(specs[name].shape, (matrices or value.dtype) if large else rest, device)
             ops.copy_into(placed.view(value.shape), value)
             if placed.dtype == torch.float16 and value.dtype != torch.float16 and placed.isinf().any():
                 raise TreadleError(f"The weight {name} is too large for fp16. Use --precision bf16.")
             assign(model, name, ops.quantize(placed) if large and precision == "int8" else placed)
+        if self.live:
+            copy_changes(self.live, model)
         return model
 
     def values(
@@ -91,12 +95,12 @@ class Checkpoint:
 
         `config` may have a longer context or more tokens. Embeddings from `known_tokens` on are made anew.
         """
-        shapes = Transformer(config or self.config).shapes()
+        specs = Transformer(config or self.config).specs()
         with ThreadPoolExecutor(1) as beside:
-            verified = beside.submit(native.verify, self.folder, "model.safetensors") if self.folder else None
+            verified = beside.submit(native.verify, self.folder, native.WEIGHTS_FILE) if self.folder else None
             for name, value in self._weights(merge_lora):
-                yield name, resize(name, value, shapes[name], known_tokens)
-            yield from ((name, self.files[name]) for name in self.files if ".lora_" in name and not merge_lora)
+                yield name, resize(value, specs[name], known_tokens)
+            yield from ((name, self.files[name]) for name in self.files if name not in specs and not merge_lora)
             if verified:
                 verified.result()
         self.files.close()
@@ -108,9 +112,9 @@ class Checkpoint:
         if precision == "int8":
             raise TreadleError("--precision int8 runs only on the CPU. Use bf16, or --device cpu.")
         dtype = DTYPES[precision] if precision else self.files[self.places["embedding.weight"].name].dtype
-        if dtype == torch.float16 and self.config.arch == "encoder-decoder":
+        if dtype == torch.float16 and self.family in FAMILIES and FAMILIES[self.family].overflows_fp16:
             if precision:
-                raise TreadleError("T5's activations overflow in fp16. Use --precision bf16 or fp32.")
+                raise TreadleError(f"The activations of {self.family} overflow in fp16. Use --precision bf16 or fp32.")
             dtype = torch.bfloat16
         return dtype, dtype
 

@@ -18,6 +18,7 @@ from treadle.checkpoints.gguf import gguf_obstacle, write_gguf
 from treadle.checkpoints.resize import with_context
 from treadle.errors import TreadleError
 from treadle.model import Transformer
+from treadle.model.changes import changes_beyond_weights
 from treadle.settings.fields import parse
 from treadle.settings.loading import Loading, Precision
 from treadle.settings.model import ModelConfig
@@ -44,6 +45,10 @@ def export(
         out /= "model.gguf"
     require_unused(out)
     checkpoint = open_checkpoint(model)
+    if checkpoint.live and (changed := changes_beyond_weights(checkpoint.live)):
+        raise TreadleError(
+            f"An export holds only weights, and {changed[0]} has a hook, a mask or code of its own. Remove it first."
+        )
     config = with_context(checkpoint.config, settings.context)
     tokenizer = checkpoint.needs_tokenizer() if format == "gguf" else checkpoint.tokenizer
     if obstacle := obstacles(config, checkpoint.family, tokenizer)[format]:
@@ -56,7 +61,7 @@ def export(
     else:
         assert tokenizer is not None
         with atomically(out) as path:
-            write_gguf(path, loaded, family.name, tokenizer)
+            write_gguf(path, loaded, family, tokenizer)
     return out
 
 
@@ -96,9 +101,7 @@ def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Token
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     except SafetensorError as error:  # such as a full disk
         raise OSError(str(error)) from None
-    closed = config.arch == "encoder-decoder"
-    if closed:
-        theirs["decoder_start_token_id"] = 0
+    closed = config.has_encoder
     if tokenizer is not None:
         write_tokenizer(tokenizer, folder, closed, config.context)
         theirs = {**tokenizer.inherited.config, **theirs, **token_ids(tokenizer, closed)}

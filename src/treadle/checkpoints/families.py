@@ -21,7 +21,7 @@ def _attention(pattern: str, names: tuple[str, ...], ours: str = "attention") ->
 
 
 def _each_layer(config: ModelConfig, window: str, other: str) -> list[str]:
-    return [window if config.attention_in(layer) == "window" else other for layer in range(config.layers)]
+    return [window if layer.attention == "window" else other for layer in config.stack()]
 
 
 def _biases(always: tuple[BiasSite, ...], default: bool, **switches: tuple[BiasSite, ...]) -> Translation:
@@ -351,7 +351,7 @@ def _write_qwen_experts(config: ModelConfig) -> Json:
     return {
         "num_experts": config.experts.count,
         "moe_intermediate_size": config.expert_hidden,
-        "mlp_only_layers": [layer for layer in range(config.layers) if not config.has_experts_in(layer)],
+        "mlp_only_layers": [layer.number for layer in config.stack() if not layer.has_experts],
     }
 
 
@@ -442,6 +442,8 @@ T5 = Family(
     translations=(_t5_translation("relu", may_scale_head=True),),
     required={"pruned_heads": None},
     weights={"embedding": "shared", "head": "lm_head", **_t5_stack("encoder"), **_t5_stack("decoder")},
+    written={"decoder_start_token_id": 0},
+    overflows_fp16=True,
     copies={"shared.weight": ("decoder.embed_tokens.weight", "encoder.embed_tokens.weight")},
     unused=r"(en|de)coder\.embed_tokens\.weight|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",
 )

@@ -67,6 +67,8 @@ class Family:
     base: str = ""  # a prefix of tensor names that some files leave out
     copies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names under which files keep a tensor
     unused: str = "(?!)"  # tensors that real files carry and no model reads
+    written: Json = field(default_factory=dict)  # their keys that an export needs, and that we never read
+    overflows_fp16: bool = False
 
     def read(self, theirs: Json) -> ModelConfig:
         for key, value in self.required.items():
@@ -90,7 +92,7 @@ class Family:
         return parse(ModelConfig, ours)
 
     def write(self, config: ModelConfig) -> Json:
-        theirs: Json = {"model_type": self.name, "architectures": [self.architecture]}
+        theirs: Json = {"model_type": self.name, "architectures": [self.architecture], **self.written}
         for name, (key, _) in self.fields.items():
             value: Any = config
             for part in name.split("."):
@@ -131,9 +133,10 @@ def write_activation(ours: str) -> str:
 
 def _essence(config: ModelConfig) -> Json:
     """The config without what cannot change its logits, and with its patterns spelled out."""
-    layers = range(max(config.layers, config.encoder_layers))
-    attention = tuple(config.attention_in(layer) for layer in layers)
-    with_experts = tuple(config.has_experts_in(layer) for layer in layers)
+    layers = max(config.stack(), config.stack(encoder=True), key=len)
+    attention = tuple(layer.attention for layer in layers)
+    with_experts = tuple(layer.has_experts for layer in layers)
+    rotates = config.positions == "rotary"
     experts = replace(config.experts, layers=with_experts, hidden=config.expert_hidden, balance=0)
     rotary = replace(config.rotary, fraction=config.rotary_width / config.head_width)
     if rotary.scaling == "none":
@@ -145,7 +148,9 @@ def _essence(config: ModelConfig) -> Json:
         attention=attention if set(attention) != {"global"} else ("global",),
         window=config.window if "window" in attention else default.window,
         sparse=Sparse(),
-        rotary=rotary if config.positions == "rotary" else Rotary(),
+        rotary=rotary if rotates else Rotary(),
+        rotary_layers=config.rotary_layers if rotates and not all(layer.rotary for layer in layers) else (True,),
+        window_rotary=config.window_rotary if rotates and "window" in attention else None,
         buckets=config.buckets if t5 else default.buckets,
         max_distance=config.max_distance if t5 else default.max_distance,
         two_way_buckets=config.two_way_buckets and t5,

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.checkpoints.family import Family
 from treadle.checkpoints.rotary import yarn_magnitude
 from treadle.errors import needs_extra
 from treadle.model import Transformer
+from treadle.model.attention import SelfAttention
 from treadle.model.positions import frequencies, rotary_frequencies
 from treadle.settings.model import ModelConfig
 from treadle.text import Tokenizer
@@ -33,23 +35,6 @@ _SAMPLING = {  # generation_config.json's settings, and how each is written
 _FUSED = ("gpt2", "gptneox")  # these hold query, key and value in one tensor
 # llama.cpp's name for each pattern that splits text into words, with a part that tells it from the others.
 _PATTERN_MARKS = {"llama-bpe": r"\p{L}+|\p{N}{1,3}|", "qwen2": r"\p{L}+|\p{N}|", "tekken": r"\p{M}]*|\p{N}|"}
-_NAMES = {
-    "embedding": "token_embd",
-    "decoder.positions.table": "position_embd",
-    "decoder.norm": "output_norm",
-    "head": "output",
-    "attention_norm": "attn_norm",
-    "attention.query": "attn_q",
-    "attention.key": "attn_k",
-    "attention.value": "attn_v",
-    "attention.out": "attn_output",
-    "attention.query_norm": "attn_q_norm",
-    "attention.key_norm": "attn_k_norm",
-    "feed_forward_norm": "ffn_norm",
-    "feed_forward.gate": "ffn_gate",
-    "feed_forward.up": "ffn_up",
-    "feed_forward.down": "ffn_down",
-}
 
 
 def gguf_obstacle(config: ModelConfig, family: str, tokenizer: Tokenizer | None) -> str | None:
@@ -74,15 +59,15 @@ def gguf_obstacle(config: ModelConfig, family: str, tokenizer: Tokenizer | None)
     return None
 
 
-def write_gguf(path: Path, model: Transformer, family: str, tokenizer: Tokenizer) -> None:
+def write_gguf(path: Path, model: Transformer, family: Family, tokenizer: Tokenizer) -> None:
     with needs_extra("gguf"):
         import gguf
 
-    architecture = _ARCHITECTURES[family]
+    architecture = _ARCHITECTURES[family.name]
     writer = gguf.GGUFWriter(path, architecture)
     _describe_model(writer, model.config, architecture)
     _describe_tokenizer(writer, tokenizer, model.config.vocabulary)
-    for name, value in _tensors(model, architecture).items():
+    for name, value in _tensors(model, family, architecture).items():
         if value.dtype == torch.bfloat16:  # NumPy has no such type
             writer.add_tensor(name, value.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
@@ -93,25 +78,35 @@ def write_gguf(path: Path, model: Transformer, family: str, tokenizer: Tokenizer
     writer.close()
 
 
-def _tensors(model: Transformer, architecture: str) -> dict[str, Tensor]:
-    config, tensors = model.config, {}
+def _tensors(model: Transformer, family: Family, architecture: str) -> dict[str, Tensor]:
+    """Our names go to Hugging Face's by the family's table, and on to llama.cpp's by its own."""
+    import gguf
+
+    config = model.config
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.TensorNameMap(kind, config.layers)
+    rotated = [
+        projection
+        for attention in model.modules()
+        if architecture == "llama" and isinstance(attention, SelfAttention)
+        for projection in (attention.query, attention.key)
+    ]
+    reordered = {id(parameter) for projection in rotated for parameter in projection.parameters()}
+    tensors: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
-        found = re.fullmatch(r"(?:decoder\.blocks\.(\d+)\.)?(.*)\.(weight|bias)", name)
-        assert found
-        layer, module, kind = found.groups()
         value = parameter.detach()
-        if architecture == "llama" and module in ("attention.query", "attention.key"):
+        if id(parameter) in reordered:
             # Its rotation pairs neighbouring features, where ours pairs the two halves of a head.
             value = value.unflatten(0, (-1, 2, config.head_width // 2)).transpose(1, 2).flatten(0, 2)
-        tensors[f"{f'blk.{layer}.' if layer else ''}{_NAMES[module]}.{kind}"] = value
-    if architecture in _FUSED:
-        for name in [name for name in tensors if ".attn_q." in name]:
-            parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
-            tensors[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
+        theirs = names.get_name(family.stored(name, config).name, try_suffixes=(".weight", ".bias"))
+        # Where query, key and value have one name, they are joined in that order.
+        tensors[theirs] = torch.cat([tensors[theirs], value]) if theirs in tensors else value
     if architecture == "gptneox":
         tensors["output.weight"] = model.head_weight.detach()
     if config.rotary.scaling == "llama3":
-        tensors["rope_freqs.weight"] = frequencies(config.rotary_width, config.rotary.base) / rotary_frequencies(config)
+        tensors["rope_freqs.weight"] = frequencies(config.rotary_width, config.rotary.base) / rotary_frequencies(
+            config.rotary, config.head_width
+        )
     return tensors
 
 

@@ -1,20 +1,18 @@
 """From what a user calls a model to the folder that holds it."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from treadle.checkpoints.tensor_files import WEIGHT_FILES, shard_names, weight_files
-from treadle.errors import TreadleError, read_json
+from treadle.errors import TreadleError
 from treadle.hub import Repository, model_named
+from treadle.runs import RUN_FILE, best_checkpoint, saved_steps
 from treadle.settings.presets import PRESETS
 from treadle.text import Tokenizer
 from treadle.text.files import FILES, read_tokenizer
 
-RUN_FILE = "run.json"
 MODEL_FILE = "treadle.json"
-PROGRESS_FILE = "progress.json"
 ADAPTER_FILE = "adapter_config.json"
 _SMALL_FILES = ("config.json", ADAPTER_FILE, *FILES)
 
@@ -67,30 +65,6 @@ def named_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     if (tokenizer := read_tokenizer(folder)) is None:
         raise TreadleError(f"{name} has no tokenizer.json, spiece.model, or vocab.json and merges.txt.")
     return tokenizer
-
-
-def saved_steps(run: Path) -> list[Path]:
-    """A run's complete checkpoints, oldest first."""
-    return sorted((path for path in run.glob("checkpoints/step-*") if path.name[5:].isdigit()), key=step_of)
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
-
-
-def validation_losses(run: Path) -> dict[Path, float]:
-    """Of the checkpoints that were scored on the data that the run now holds out."""
-    losses, first = {}, read_json(run / RUN_FILE).get("held_out_since", 0)
-    for path in saved_steps(run):
-        with contextlib.suppress(TreadleError):  # a damaged checkpoint is not the best
-            if step_of(path) >= first and isinstance(loss := read_json(path / PROGRESS_FILE).get("valid_loss"), float):
-                losses[path] = loss
-    return losses
-
-
-def best_checkpoint(run: Path) -> Path | None:
-    losses = validation_losses(run)
-    return min(losses, key=losses.__getitem__, default=None)
 
 
 def _from_hub(repository: Repository, weights: bool, check: Callable[[Path], object]) -> Path:

@@ -4,18 +4,30 @@ import dataclasses
 import json
 from pathlib import Path
 
-from treadle.checkpoints.locate import MODEL_FILE, PROGRESS_FILE
+from treadle.checkpoints.locate import MODEL_FILE
+from treadle.checkpoints.tensor_files import write_tensors
 from treadle.errors import TreadleError, read_json, reading
+from treadle.model import Transformer
+from treadle.runs import PROGRESS_FILE
 from treadle.settings.fields import parse
 from treadle.settings.model import ModelConfig
 from treadle.storage import FORMAT, check_format, checksum
 from treadle.text import Tokenizer
 from treadle.text.files import write_tokenizer
 
+WEIGHTS_FILE = "model.safetensors"
+
+
+def write_model(folder: Path, model: Transformer, tokenizer: Tokenizer, family: str | None) -> None:
+    write_tensors(
+        folder / WEIGHTS_FILE, model.shapes(), (weight.detach().float().contiguous() for weight in model.parameters())
+    )
+    describe_model(folder, model.config, tokenizer, family)
+
 
 def describe_model(folder: Path, config: ModelConfig, tokenizer: Tokenizer, family: str | None) -> None:
     """Write all that goes with the weights."""
-    write_tokenizer(tokenizer, folder, closed=config.arch == "encoder-decoder")
+    write_tokenizer(tokenizer, folder, closed=config.has_encoder)
     description = {"format": FORMAT, "family": family, "config": dataclasses.asdict(config)}
     (folder / MODEL_FILE).write_text(json.dumps(description, indent=2), encoding="utf-8")
 

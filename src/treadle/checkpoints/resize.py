@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.checkpoints.rotary import yarn_magnitude
+from treadle.model.layers import ParameterSpec
 from treadle.settings.model import ModelConfig, Rotary
-
-BY_TOKEN = ("embedding.weight", "head.weight", "head.bias")
 
 
 def with_context(config: ModelConfig, context: int | None) -> ModelConfig:
@@ -28,11 +27,11 @@ def with_context(config: ModelConfig, context: int | None) -> ModelConfig:
     return replace(config, context=context, rotary=replace(rotary, factor=factor, magnitude=rotary.magnitude * gain))
 
 
-def resize(name: str, value: Tensor, shape: torch.Size, known_tokens: int | None) -> Tensor:
-    if name.endswith("positions.table.weight") and len(value) != shape[0]:
-        return _stretch(value.float(), shape[0])
-    if name in BY_TOKEN and known_tokens is not None:
-        return _add_tokens(value, shape[0], known_tokens)
+def resize(value: Tensor, spec: ParameterSpec, known_tokens: int | None) -> Tensor:
+    if spec.role == "positions" and len(value) != spec.shape[0]:
+        return _stretch(value.float(), spec.shape[0])
+    if spec.role == "vocabulary" and known_tokens is not None:
+        return _add_tokens(value, spec.shape[0], known_tokens)
     return value
 
 

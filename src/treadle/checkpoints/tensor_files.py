@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -87,6 +88,12 @@ class HeldTensors(dict[str, Tensor]):
 
     def close(self) -> None:
         pass
+
+    def checksum(self) -> str:
+        total = 0
+        for tensor in self.values():
+            total = zlib.crc32(tensor.cpu().contiguous().view(torch.uint8).numpy().data, total)
+        return f"{total:08x}"
 
 
 def write_tensors(path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterator[Tensor]) -> str:

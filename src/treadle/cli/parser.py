@@ -9,8 +9,9 @@ from treadle import __version__
 from treadle.cli.flags import add_flags
 from treadle.errors import TreadleError, suggest
 from treadle.settings.data import Reading
-from treadle.settings.evaluation import Scoring
+from treadle.settings.evaluation import Evaluation
 from treadle.settings.loading import Loading
+from treadle.settings.plotting import Plotting
 from treadle.settings.sampling import Sampling
 from treadle.settings.serving import Serving
 from treadle.settings.training import TrainSettings
@@ -93,7 +94,7 @@ def _eval(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--tasks", metavar="NAMES", help="lm-evaluation-harness tasks, with commas between")
     parser.add_argument("--task-folder", metavar="FOLDER", help="take the tasks from the YAML files here")
     parser.add_argument("--shots", type=int, metavar="N", help="solved examples before each task's question")
-    add_flags(parser, Scoring)
+    add_flags(parser, Evaluation)
 
 
 def _prepare(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +111,11 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, Loading, leave_out={"device", "speculate"})
 
 
+def _plot(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
+    add_flags(parser, Plotting)
+
+
 def _serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=_MODEL)
     add_flags(parser, Serving)
@@ -123,6 +129,7 @@ _VERBS = {
     "eval": ("score a model on data or on benchmarks", _eval),
     "prepare": ("tokenise data ahead of time", _prepare),
     "export": ("write a model for transformers or llama.cpp", _export),
+    "plot": ("draw the loss, or another metric, of several runs together", _plot),
     "check": ("test that a model's fast paths equal its slow ones", _with_model),
     "serve": ("serve OpenAI and Kobold clients, and a writing page", _serve),
 }
@@ -133,6 +140,7 @@ _USAGE = {
     "eval": "MODEL (--data PATH | --tasks NAMES) [options]",
     "prepare": "--model MODEL --data PATH --out DIR [options]",
     "export": "MODEL OUT [options]",
+    "plot": "RUN... [options]",
     "check": "MODEL [options]",
     "serve": "MODEL [options]",
 }

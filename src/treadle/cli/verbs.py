@@ -10,17 +10,16 @@ import treadle
 from treadle.cli.flags import parse_assignment
 from treadle.console import note
 from treadle.errors import TreadleError, needs_extra
-from treadle.settings.evaluation import Scoring
+from treadle.settings.evaluation import Evaluation
 from treadle.settings.fields import merge, parse, take
 from treadle.settings.loading import Loading
 from treadle.training.job import Job
-from treadle.training.watchdog import supervise
 
 
 def run_train(assignments: Sequence[str] = (), **options: Any) -> None:
     options = functools.reduce(merge, map(parse_assignment, assignments), options)
     job = Job.of(**options)
-    outcome = treadle.train(**options) if job.settings.dry_run else supervise(job)
+    outcome = treadle.train(**options) if job.settings.dry_run else job.supervise()
     if outcome:
         losses = {"loss": outcome.loss, "held-out loss": outcome.valid_loss}
         listed = "".join(f", {name} {value:.4f}" for name, value in losses.items() if value is not None)
@@ -36,7 +35,7 @@ def run_eval(model: str, as_json: bool = False, tasks: str | None = None, **opti
     else:
         loading, folder, shots = take(Loading, options), options.pop("task_folder", None), options.pop("shots", None)
         _refuse(options.keys() - {"limit"}, "--data")
-        limit = parse(Scoring, options).limit
+        limit = parse(Evaluation, options).limit
         with needs_extra("eval"):
             from treadle.evaluation.harness import run_tasks
         result = run_tasks(treadle.load(model, **loading), tasks.split(","), folder, limit, shots)
@@ -72,6 +71,10 @@ def run_check(model: str, as_json: bool = False, **options: Any) -> None:
         print(json.dumps(results))
     if not all(each["passed"] for each in results):
         sys.exit(1)
+
+
+def run_plot(runs: Sequence[str], **options: Any) -> None:
+    print(treadle.plot(*runs, **options))
 
 
 def run_serve(**options: Any) -> None:

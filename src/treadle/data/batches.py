@@ -1,4 +1,7 @@
-"""The stream of rows. Row r is a function of the seed and r, so any batch is reached directly."""
+"""Where batches are made. A row is a packed sequence of examples that fills the context.
+
+Row r is a function of the seed and r alone, so a resumed run reaches its next batch directly.
+"""
 
 import bisect
 import functools
@@ -16,7 +19,7 @@ from treadle.data.packing import plan_rows
 from treadle.model import Document, Tokens
 from treadle.ops import key_of, to_device
 
-Row = list[Example]
+PackedSequence = list[Example]
 _PERIOD = 10_000  # rows after which the order of weighted sources repeats
 
 
@@ -34,7 +37,7 @@ class Epochs:
         before, after = self._starts[math.floor(epochs)], self._starts[math.ceil(epochs)]
         return before + math.ceil(epochs % 1 * (after - before))
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int) -> PackedSequence:
         while self._starts[-1] <= index:
             self.rows_in(len(self._starts))
         epoch = bisect.bisect_right(self._starts, index) - 1
@@ -79,11 +82,20 @@ class RowStream:
         self._counts = [max(1, round(_PERIOD * weight / sum(weights))) for weight in weights] or [1]
         turns = [((j + 0.5) / count, source, j) for source, count in enumerate(self._counts) for j in range(count)]
         self._turns = [(source, j) for _, source, j in sorted(turns)]
+        self._epoch_starts = [0]
 
     def rows_in(self, epochs: float) -> int:
         return sum(source.rows_in(epochs) for source in self._sources)
 
-    def rows(self, start: int, end: int) -> list[Row]:
+    def epochs_in(self, rows: int) -> float:
+        """The inverse of `rows_in`, for a positive number of rows."""
+        while self._epoch_starts[-1] < rows:
+            self._epoch_starts.append(self.rows_in(len(self._epoch_starts)))
+        whole = bisect.bisect_left(self._epoch_starts, rows) - 1
+        before, after = self._epoch_starts[whole : whole + 2]
+        return whole + (rows - before) / (after - before)
+
+    def rows(self, start: int, end: int) -> list[PackedSequence]:
         places = (divmod(index, len(self._turns)) for index in range(start, end))
         turns = ((period, *self._turns[turn]) for period, turn in places)
         return [self._sources[source].row(period * self._counts[source] + j) for period, source, j in turns]
@@ -96,6 +108,7 @@ class Batch(NamedTuple):
     source: Tokens | None
     scored: Tensor  # the places in `tokens` whose next token is a target
     targets: Tensor
+    weights: Tensor | None = None  # of each target, if any example has them
 
     @staticmethod
     def of(examples: Sequence[Example], device: torch.device, before: Sequence[Example] = ()) -> "Batch":
@@ -107,10 +120,25 @@ class Batch(NamedTuple):
             first = sum(len(each.source) for each in before if each.source is not None)
             source = Tokens.pack(sources, [Document(len(each), len(each)) for each in sources], device, first)
         scored = np.concatenate(
-            [each.scored + run.query_start for each, run in zip(examples, tokens.runs, strict=True)]
+            [each.scored + segment.query_start for each, segment in zip(examples, tokens.segments, strict=True)]
         )
         targets = np.concatenate([each.targets for each in examples])
-        return Batch(tokens, source, to_device(scored, device), to_device(targets, device))
+        return Batch(
+            tokens,
+            source,
+            to_device(scored, device),
+            to_device(targets, device),
+            target_weights(examples, len(targets), device),
+        )
+
+
+def target_weights(examples: Sequence[Example], count: int, device: torch.device) -> Tensor | None:
+    """The examples' weights end to end, padded with zeros to `count`. None if no example has any."""
+    if all(example.weights is None for example in examples):
+        return None
+    parts = [np.ones(len(example.targets)) if example.weights is None else example.weights for example in examples]
+    weights = np.concatenate(parts).astype(np.float32)
+    return to_device(np.pad(weights, (0, count - len(weights))), device)
 
 
 def token_count(example: Example) -> int:

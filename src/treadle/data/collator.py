@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from treadle.data.lengths import SUFFIX, suffix_rate
-from treadle.data.objectives import Controls, Example, Objective
+from treadle.data.objectives import Example, Objective, SpecialTokens
 from treadle.errors import TreadleError, suggest
 from treadle.ops import key_of
 from treadle.settings.model import Arch
@@ -44,12 +44,12 @@ class Collator:
             raise TreadleError("Span corruption needs the ids of some 'sentinels'.")
         if tags is None and any(each.spelled_tag for each in denoisers):
             raise TreadleError("This mixture needs 'tags', such as {'R': id, 'S': id, 'X': id}, or {} for none.")
-        controls = Controls(end, end, list(sentinels), [(tags or {}).get(each.kind) for each in denoisers])
-        self._objective = Objective(denoisers, arch, controls, context=2**20)
+        special = SpecialTokens(end, end, list(sentinels), [(tags or {}).get(each.kind) for each in denoisers])
+        self._objective = Objective(denoisers, arch, special, context=2**20)
         self._pad, self._seed, self._calls = pad, seed, 0
 
     def __call__(self, texts: Sequence[Any]) -> dict[str, Tensor]:
-        """Each text is a list of ids without control tokens, or a mapping with one under "input_ids"."""
+        """Each text is a list of ids without special tokens, or a mapping with one under "input_ids"."""
         self._calls += 1
         examples = [self._example(index, text) for index, text in enumerate(texts)]
         if self._objective.arch == "encoder-decoder":

@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.data.summary import Summary
 from treadle.errors import TreadleError
-from treadle.ops.cpu.jit import jit
+from treadle.runtime.jit import jit
 
 # The columns of a table of documents. KEY is a hash of the record's tokens, so copies share it.
 ARRAY, START, LENGTH, PROMPT, KEY, FLAGS = range(6)
@@ -19,6 +19,7 @@ PLAIN = -1  # in the PROMPT column: all of it is text to learn
 CUT_BEFORE = 1  # a flag: the text began earlier in the array
 CUT_AFTER = 2  # the text does not end here
 NO_OPENING = 4  # a chat whose template does not begin with the tokenizer's BOS
+WITH_NEXT = 8  # this pair and the next belong to one group, which packing keeps in one row
 _BLOCK = 2**22  # elements that are scanned at a time
 
 

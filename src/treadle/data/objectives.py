@@ -35,6 +35,7 @@ class Example(NamedTuple):
     scored: np.ndarray  # the places in `ids` whose next token is a target
     targets: np.ndarray
     denoiser: int
+    weights: np.ndarray | None = None  # a factor on each target's loss; None for 1
 
     @property
     def prompt(self) -> np.ndarray:
@@ -43,7 +44,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Controls:
+class SpecialTokens:
     """The ids that an objective puts among the text's."""
 
     end: int
@@ -54,10 +55,10 @@ class Controls:
     pair_tag: int | None = None
 
     @staticmethod
-    def of(tokenizer: Tokenizer, denoisers: Sequence[Denoiser]) -> "Controls":
+    def of(tokenizer: Tokenizer, denoisers: Sequence[Denoiser]) -> "SpecialTokens":
         tags = [tokenizer.backend.token_to_id(each.spelled_tag) if each.spelled_tag else None for each in denoisers]
         roles = tokenizer.roles
-        return Controls(roles.end, roles.start, tokenizer.sentinels, tags, tokenizer.opening, roles.tags.get("S"))
+        return SpecialTokens(roles.end, roles.start, tokenizer.sentinels, tags, tokenizer.opening, roles.tags.get("S"))
 
 
 class Objective:
@@ -67,22 +68,22 @@ class Objective:
         self,
         denoisers: Sequence[Denoiser],
         arch: Arch,
-        controls: Controls,
+        special: SpecialTokens,
         context: int,
         target_context: int | None = None,
     ) -> None:
-        self.denoisers, self.arch, self.controls = denoisers, arch, controls
+        self.denoisers, self.arch, self.special = denoisers, arch, special
         self.names = [each.name for each in denoisers] or ["lm"]
         self.weights = np.array([each.weight for each in denoisers] or [1.0])
         self.weights /= self.weights.sum()
-        self._heads = [self._head(tag) for tag in controls.tags]
-        self.pair_head = self._head(controls.pair_tag)
+        self._heads = [self._head(tag) for tag in special.tags]
+        self.pair_head = self._head(special.pair_tag)
         self.tasks = [
             Task(SUFFIX if each.kind == "S" else SPANS, float(each.rate), float(each.mean_span), len(head))
             for each, head in zip(denoisers, self._heads, strict=True)
         ] or [Task(NEXT_TOKEN, 1.0, 1.0, 0)]
         self.is_mixed = len(self.tasks) > 1 or self.tasks[0].kind == SUFFIX  # whether examples differ in shape
-        self.limits = Limits(context, 0, len(controls.sentinels))
+        self.limits = Limits(context, 0, len(special.sentinels))
         if arch == "encoder-decoder":
             self.limits = self.limits._replace(target_context=target_context or self._natural_target_context())
         elif target_context:
@@ -92,18 +93,18 @@ class Objective:
         self, text: np.ndarray, denoiser: int, rate: float, ends: bool, before: int | None, key: int
     ) -> Example:
         """`rate` is the one drawn for this example, `before` the token before the text, and `key` seeds the noise."""
-        task, controls = self.tasks[denoiser]._replace(rate=rate), self.controls
+        task, special = self.tasks[denoiser]._replace(rate=rate), self.special
         masked, spans = lengths.masking(task, len(text), self.limits.sentinels)
         if task.kind == NEXT_TOKEN:
-            inputs, targets = np.array([controls.start if before is None else before]), text
+            inputs, targets = np.array([special.start if before is None else before]), text
         elif task.kind == SUFFIX:
             inputs, targets = np.concatenate([self._heads[denoiser], text[:-masked]]), text[-masked:]
         else:
             mask = _span_mask(len(text), masked, spans, self.denoisers[denoiser].law, np.random.default_rng(key))
-            kept, targets = _with_sentinels(text, mask, controls.sentinels[:spans])
+            kept, targets = _with_sentinels(text, mask, special.sentinels[:spans])
             inputs = np.concatenate([self._heads[denoiser], kept])
         if ends or task.kind == SPANS:
-            targets = np.append(targets, controls.end)
+            targets = np.append(targets, special.end)
         return self._laid_out(inputs, targets, denoiser, closed=task.kind == SPANS)
 
     def pair(
@@ -114,7 +115,7 @@ class Objective:
         `opens` is false for a chat whose template does not begin with the tokenizer's BOS.
         """
         kept, length = self.pair_lengths(len(prompt), np.ones(len(response), bool) if scored is None else scored)
-        head = self.pair_head[0 if opens else len(self.controls.opening) :]
+        head = self.pair_head[0 if opens else len(self.special.opening) :]
         inputs = np.concatenate([head, prompt[: kept // 2], prompt[len(prompt) - (kept + 1) // 2 :]])
         example = self._laid_out(inputs, response[:length], PAIR, closed=False)
         if scored is None:
@@ -153,10 +154,10 @@ class Objective:
         return max(4, lengths.slots(self.tasks[0], length, False, limits)[1])
 
     def _head(self, tag: int | None) -> np.ndarray:
-        return np.array([*self.controls.opening, *([] if tag is None else [tag])], np.int64)
+        return np.array([*self.special.opening, *([] if tag is None else [tag])], np.int64)
 
     def _laid_out(self, inputs: np.ndarray, targets: np.ndarray, denoiser: int, closed: bool) -> Example:
-        end, start = self.controls.end, self.controls.start
+        end, start = self.special.end, self.special.start
         if self.arch == "encoder-decoder":
             ids = np.concatenate([[start], targets[:-1]])
             return Example(np.append(inputs, end), ids, 0, np.arange(len(targets)), targets, denoiser)

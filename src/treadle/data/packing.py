@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from treadle.data.corpus import LENGTH, PLAIN, PROMPT
+from treadle.data.corpus import FLAGS, LENGTH, PLAIN, PROMPT, WITH_NEXT
 from treadle.data.lengths import (
     NEXT_TOKEN,
     SUFFIX,
@@ -19,8 +19,8 @@ from treadle.data.lengths import (
 )
 from treadle.data.objectives import PAIR, Objective
 from treadle.errors import TreadleError
-from treadle.ops.cpu.jit import jit
 from treadle.ops.noise import branch, random_word
+from treadle.runtime.jit import jit
 
 PIECE = np.dtype(
     [("row", "i8"), ("document", "i8"), ("offset", "i8"), ("length", "i4"), ("denoiser", "i4"), ("rate", "f8")]
@@ -30,13 +30,36 @@ _DECK = 128
 
 def plan_rows(documents: np.ndarray, objective: Objective, key: int) -> np.ndarray:
     """The pieces that hold every token once, in order of row. Each becomes one example."""
-    order = np.random.RandomState(key).permutation(len(documents))
+    order = _shuffled(documents, key)
     tasks = np.array(objective.tasks, np.float64)
     sizes = (objective.limits, objective.largest_example, len(objective.pair_head))
     pieces = _plan(documents, order, tasks, np.cumsum(objective.weights), *sizes, key)
     if len(documents) and not len(pieces):
         raise TreadleError("No example fits in a row. Raise --context or --target-context.")
     return pieces
+
+
+def _shuffled(documents: np.ndarray, key: int) -> np.ndarray:
+    """The documents' indices in random order, with each group's together."""
+    joined = documents[:-1, FLAGS] & WITH_NEXT > 0
+    if not joined.any():
+        return np.random.RandomState(key).permutation(len(documents))
+    group_of = np.concatenate([[0], np.cumsum(~joined)])
+    return np.argsort(np.random.RandomState(key).permutation(group_of[-1] + 1)[group_of], kind="stable")
+
+
+@register_jitable
+def _group_slots(documents: np.ndarray, document: int, pair_head: int, limits: Limits) -> tuple[int, int]:
+    """The room that a pair needs in each of the two rows, with the rest of its group."""
+    inputs = targets = 0
+    for member in range(document, len(documents)):
+        prompt = documents[member, PROMPT]
+        first, second = pair_slots(prompt, documents[member, LENGTH] - prompt, pair_head, limits)
+        inputs += first
+        targets += second
+        if not documents[member, FLAGS] & WITH_NEXT:
+            break
+    return inputs, targets
 
 
 @register_jitable
@@ -86,7 +109,8 @@ def _plan(
             if prompt != PLAIN:
                 denoiser, rate, taken = PAIR, 0.0, length
                 first, second = pair_slots(prompt, length - prompt, pair_head, limits)
-                fits = first <= room[0] and second <= room[1]
+                needed = _group_slots(documents, document, pair_head, limits)
+                fits = needed[0] <= room[0] and needed[1] <= room[1]
             else:
                 if low > high:
                     _deal(tasks, cumulative, limits.target_context > 0, branch(key, count), denoisers, rates)

@@ -2,21 +2,21 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from treadle import ops
-from treadle.data.batches import Batch, Row
+from treadle.data.batches import Batch, PackedSequence, target_weights
 from treadle.data.lengths import Limits
 from treadle.data.objectives import Example
 from treadle.model import Tokens
-from treadle.ops.visibility import reach
-from treadle.settings.model import ModelConfig
+from treadle.settings.model import Layer, ModelConfig
 
 
 def padded(
-    rows: Sequence[Row],
+    rows: Sequence[PackedSequence],
     count: int,
     limits: Limits,
     config: ModelConfig,
@@ -26,21 +26,23 @@ def padded(
     """`count` full rows, with `rows` at the top. `before` is as in `Batch.of`."""
     examples = [example for row in rows for example in row]
     shape = (count, limits.target_context or limits.context)
-    decoder, source, across = _Side([[each.ids for each in row] for row in rows], shape), None, None
+    decoder = _Side([[example.ids for example in row] for row in rows], shape)
+    source = across = None
     if limits.target_context:
-        encoder = _Side([[each.source for each in row] for row in rows], (count, limits.context))  # type: ignore[misc]
-        first = sum(len(each.source) for each in before if each.source is not None)
-        source = encoder.tokens(encoder.lengths, first, config, config.encoder_layers, device, None)
-        low = decoder.spread(encoder.starts, np.arange(1, count + 1).repeat(shape[1]) * limits.context - 1)
-        across = ops.Spans.of(low, low, low + decoder.spread(encoder.lengths, 1), encoder.shape, ops.Pattern(), device)
-    prefixes, first = np.array([each.prefix for each in examples]), sum(len(each.ids) for each in before)
-    tokens = decoder.tokens(prefixes, first, config, config.layers, device, across)
+        sources: Any = [[example.source for example in row] for row in rows]
+        encoder = _Side(sources, (count, limits.context))
+        first = sum(len(example.source) for example in before if example.source is not None)
+        source = encoder.tokens(encoder.lengths, first, config.stack(encoder=True), device, None)
+        across = ops.Spans.of(decoder.segments_into(encoder), encoder.shape, ops.Pattern(), device)
+    prefixes = np.array([example.prefix for example in examples])
+    tokens = decoder.tokens(prefixes, sum(len(example.ids) for example in before), config.stack(), device, across)
     scored = np.concatenate([each.scored + start for each, start in zip(examples, decoder.starts, strict=True)])
     targets = np.concatenate([each.targets for each in examples])
     if device.type != "cuda":  # where the head runs uncompiled, on however many targets there are
         spare = (0, len(tokens.ids) - len(scored))
         scored, targets = np.pad(scored, spare), np.pad(targets, spare, constant_values=ops.NO_TARGET)
-    return Batch(tokens, source, ops.to_device(scored, device), ops.to_device(targets, device))
+    weights = target_weights(examples, len(targets), device)
+    return Batch(tokens, source, ops.to_device(scored, device), ops.to_device(targets, device), weights)
 
 
 class _Side:
@@ -52,32 +54,36 @@ class _Side:
         self.lengths = np.array([len(each) for row in rows for each in row])
         self._real = np.concatenate([i * shape[1] + np.arange(sum(map(len, row))) for i, row in enumerate(rows)])
         self.starts = self._real[self.lengths.cumsum() - self.lengths]
-
-    def spread(self, values: np.ndarray, padding: np.ndarray | int) -> np.ndarray:
-        """A value for each document, as one for each token."""
-        return self._placed(values.repeat(self.lengths), padding)
+        self._padding = np.delete(np.arange(self._size), self._real)
 
     def tokens(
-        self,
-        prefixes: np.ndarray,
-        first: int,
-        config: ModelConfig,
-        layers: int,
-        device: torch.device,
-        across: ops.Spans | None,
+        self, prefixes: np.ndarray, first: int, layers: Sequence[Layer], device: torch.device, across: ops.Spans | None
     ) -> Tokens:
-        origin = self.spread(self.starts, np.arange(self._size))
-        positions = np.arange(self._size) - origin
+        segments = self._segments(self.starts, self.lengths, prefixes, self._padding)
 
         @functools.cache
         def spans(pattern: ops.Pattern) -> ops.Spans:
-            low, high = reach(positions, positions, self.spread(prefixes, 0), pattern.window)
-            return ops.Spans.of(origin, origin + low, origin + high, self.shape, pattern, device)
+            return ops.Spans.of(segments, self.shape, pattern, device)
 
-        columns = (self._placed(self._ids, 0), positions, self._placed(first + np.arange(len(self._ids)), -1))
-        ids, placed, places = (ops.to_device(each, device) for each in columns)
-        by_layer = [spans(ops.Pattern.of(config, layer)) for layer in range(layers)]
-        return Tokens(ids, placed, placed[:0], (), places, by_layer, across)
+        ids = ops.to_device(self._placed(self._ids, 0), device)
+        positions = ops.to_device(self._placed(self._real - self.starts.repeat(self.lengths), 0), device)
+        places = ops.to_device(self._placed(first + np.arange(len(self._ids)), -1), device)
+        by_layer = [spans(ops.Pattern.of(layer)) for layer in layers]
+        return Tokens(ids, positions, positions[:0], (), places, by_layer, across)
+
+    def segments_into(self, encoder: "_Side") -> np.ndarray:
+        """For cross attention. Padding must see something, so it sees the last key of its row."""
+        last_keys = (self._padding // self.shape[1] + 1) * encoder.shape[1] - 1
+        return self._segments(encoder.starts, encoder.lengths, encoder.lengths, last_keys)
+
+    def _segments(
+        self, key_starts: np.ndarray, key_counts: np.ndarray, prefixes: np.ndarray, keys_of_padding: np.ndarray
+    ) -> np.ndarray:
+        """The fields of an `ops.Segment` for each document and each token of padding, in order."""
+        real = np.broadcast_arrays(self.starts, self.lengths, 0, key_starts, key_counts, 0, prefixes)
+        padding = np.broadcast_arrays(self._padding, 1, 0, keys_of_padding, 1, 0, 0)
+        segments = np.concatenate([np.stack(real, 1), np.stack(padding, 1)])
+        return segments[segments[:, 0].argsort(kind="stable")]
 
     def _placed(self, values: np.ndarray, padding: np.ndarray | int) -> np.ndarray:
         out = np.full(self._size, padding, np.int64)

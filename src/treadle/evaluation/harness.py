@@ -19,8 +19,8 @@ from treadle.console import progress
 from treadle.data.objectives import Example
 from treadle.errors import TreadleError, reading, suggest
 from treadle.evaluation.perplexity import scoring_objective
-from treadle.evaluation.scores import score
 from treadle.language_model import LanguageModel
+from treadle.scoring import score
 from treadle.text.files import named_token
 
 _OUR_NAMES = {"num_beams": "beams", "no_repeat_ngram_size": "no_repeat_ngram", "typical_p": "typical"}
@@ -28,12 +28,12 @@ _LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_
 
 
 class HarnessModel(TemplateLM):
-    """Only a request's context is ever in the two-way prefix or the encoder; its answer never is."""
+    """Only a request's context is ever in the bidirectional prefix or the encoder; its answer never is."""
 
     def __init__(self, lm: LanguageModel) -> None:
         super().__init__()
-        self._lm, self._device = lm, lm.model.device
-        self._across = lm.config.arch == "encoder-decoder"
+        self._lm, self._device = lm, lm.engine.model.device
+        self._across = lm.config.has_encoder
         self.backend = "seq2seq" if self._across else "causal"
         self._objective = scoring_objective("prefix-lm", lm.config.arch, lm.tokenizer, lm.context)
 
@@ -54,13 +54,15 @@ class HarnessModel(TemplateLM):
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         results = []
         with progress("Scoring", len(requests)) as show:
-            for scored in score(self._lm.model, (self._example(context, answer) for _, context, answer in requests)):
+            for scored in score(
+                self._lm.engine.model, (self._example(context, answer) for _, context, answer in requests)
+            ):
                 results.append((-float(scored.losses.sum(dtype=np.float64)), bool(scored.greedy.all())))
                 show(len(results))
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        room = self._lm.context - (self._objective.controls.pair_tag is not None) - len(self._lm.tokenizer.opening)
+        room = self._lm.context - (self._objective.special.pair_tag is not None) - len(self._lm.tokenizer.opening)
         totals = []
         for request in requests:
             windows = get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, room, 1)

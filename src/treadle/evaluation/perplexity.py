@@ -19,17 +19,17 @@ from treadle.data.columns import NoSuchColumns
 from treadle.data.corpus import LENGTH, Corpus
 from treadle.data.cuts import describe_cuts
 from treadle.data.lengths import SUFFIX, suffix_rate
-from treadle.data.objectives import Controls, Example, Objective
+from treadle.data.objectives import Example, Objective, SpecialTokens
 from treadle.data.sources import Source
 from treadle.data.summary import section
 from treadle.errors import TreadleError
 from treadle.evaluation.predictions import predict
-from treadle.evaluation.scores import score
 from treadle.language_model import LanguageModel
 from treadle.ops import key_of
-from treadle.ops.devices import pick_device
+from treadle.runtime.devices import pick_device
+from treadle.scoring import score
 from treadle.settings.data import Reading, as_list
-from treadle.settings.evaluation import Scoring
+from treadle.settings.evaluation import Evaluation
 from treadle.settings.fields import parse, take
 from treadle.settings.loading import Loading
 from treadle.settings.model import Arch
@@ -43,9 +43,9 @@ _SENTINELS = 10  # what such a window needs
 
 
 def evaluate(model: str | os.PathLike[str] | LanguageModel, data: Any, **options: Any) -> dict[str, Any]:
-    """Score each token of `data` once. The options are those of `Loading` and `Scoring`."""
+    """Score each token of `data` once. The options are those of `Loading` and `Evaluation`."""
     loading = take(Loading, options)
-    settings = parse(Scoring, options)
+    settings = parse(Evaluation, options)
     if isinstance(model, LanguageModel) and loading:
         raise TreadleError(f"The model is already loaded, so give '{min(loading)}' to treadle.load.")
     opened = model if isinstance(model, LanguageModel) else open_checkpoint(model)
@@ -100,24 +100,24 @@ def _loaded(
         tokenizer = tokenizer.with_special_tokens(_SENTINELS, None)
     if isinstance(opened, LanguageModel):
         if known is None:
-            return LanguageModel(opened.model, tokenizer, opened.context)
-        loading = Loading(device=str(opened.model.device), context=opened.context)
+            return LanguageModel(opened.engine.model, tokenizer, opened.context)
+        loading = Loading(device=str(opened.engine.model.device), context=opened.context)
         opened = opened.checkpoint()
     config = with_context(opened.config, loading.context)
     if known is not None:
         config = replace(config, vocabulary=max(config.vocabulary, len(tokenizer)))
     opened.require_embeddings_for(tokenizer, config)
     model = opened.load(pick_device(loading.device), loading.precision, config, known)
-    return LanguageModel(model, tokenizer, loading.context)
+    return LanguageModel(model, tokenizer, loading.context, shared=False)
 
 
 def scoring_objective(name: Any, arch: Arch, tokenizer: Tokenizer, context: int) -> Objective:
     """One of the plain objectives, under the tag that this model learnt for its kind."""
     denoisers = MIXTURES[name]
-    controls = replace(
-        Controls.of(tokenizer, denoisers), tags=[tokenizer.roles.tags.get(each.kind) for each in denoisers]
+    special = replace(
+        SpecialTokens.of(tokenizer, denoisers), tags=[tokenizer.roles.tags.get(each.kind) for each in denoisers]
     )
-    return Objective(denoisers, arch, controls, context, context if arch == "encoder-decoder" else None)
+    return Objective(denoisers, arch, special, context, context if arch == "encoder-decoder" else None)
 
 
 def _examples(corpus: Corpus, objective: Objective, limit: int | None) -> Iterator[Example]:
@@ -140,7 +140,7 @@ def _examples(corpus: Corpus, objective: Objective, limit: int | None) -> Iterat
         rate = suffix_rate(task.rate, key / 2**32) if task.kind == SUFFIX else task.rate
         example = text_example(corpus, objective, document, offset, length, 0, rate, key)
         # Only the text's own tokens count, not the sentinels and the end that frame them.
-        of_text = ~np.isin(example.targets, [*objective.controls.sentinels, objective.controls.end])
+        of_text = ~np.isin(example.targets, [*objective.special.sentinels, objective.special.end])
         scored = example.scored[of_text]
         if len(scored):
             yield example._replace(ids=example.ids[: scored[-1] + 1], scored=scored, targets=example.targets[of_text])
@@ -149,7 +149,7 @@ def _examples(corpus: Corpus, objective: Objective, limit: int | None) -> Iterat
 def _measure(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int | None) -> dict[str, Any]:
     nats, tokens, size, read = 0.0, 0, 0, 0
     with progress("Scoring", None if limit else corpus.tokens) as show:
-        for example, losses, _ in score(lm.model, _examples(corpus, objective, limit)):
+        for example, losses, _ in score(lm.engine.model, _examples(corpus, objective, limit)):
             nats, tokens = nats + float(losses.sum(dtype=np.float64)), tokens + len(losses)
             size += int(lm.tokenizer.byte_lengths[example.targets].sum())
             read += token_count(example)

@@ -12,7 +12,7 @@ from treadle import ops
 from treadle.data.batches import Batch
 from treadle.data.objectives import Example
 from treadle.language_model import LanguageModel
-from treadle.model import Row, Training, Transformer
+from treadle.model import ForwardContext, NewTokens, Transformer
 from treadle.model.cache import STEP_TOKENS
 from treadle.sampling.stepper import Stepper
 
@@ -36,7 +36,7 @@ def self_check(lm: LanguageModel) -> Iterator[Result]:
     """Each equality, with the largest difference found as a share of the largest value."""
     model, config = lm.model, lm.config
     quantized = not isinstance(model.head_weight, Tensor)
-    bound = INT8_BOUND if quantized else BOUNDS[model.decoder.norm.weight.dtype]
+    bound = INT8_BOUND if quantized else BOUNDS[model.dtype]
     spans = {"window": config.window, "global": 0}
     reach = max(spans.get(kind, 6 * config.sparse.block) for kind in config.attention)
     length = min(lm.context, _LONGEST, reach + 2 * STEP_TOKENS + 9)
@@ -74,7 +74,7 @@ def _example(model: Transformer, length: int, seed: int) -> Example:
     first = max(length // 4, length - 3 * STEP_TOKENS)
     scored = np.arange(first, length)
     prefix = (first + 1) // 2 if config.arch == "prefix" else 0
-    return Example(source if config.arch == "encoder-decoder" else None, ids, prefix, scored, ids[scored], 0)
+    return Example(source if config.has_encoder else None, ids, prefix, scored, ids[scored], 0)
 
 
 def _logits(model: Transformer, examples: Sequence[Example]) -> Tensor:
@@ -84,16 +84,16 @@ def _logits(model: Transformer, examples: Sequence[Example]) -> Tensor:
 
 def _cached(model: Transformer, examples: Sequence[Example], stride: int) -> list[Tensor]:
     stepper = Stepper(model, model.new_cache())
-    if sources := [Row(slot, each.source) for slot, each in enumerate(examples) if each.source is not None]:
-        stepper.remember(sources)
+    if sources := [NewTokens(slot, each.source) for slot, each in enumerate(examples) if each.source is not None]:
+        stepper.encode(sources)
     if beginnings := [
-        Row(slot, each.ids[: each.scored[0]], each.prefix) for slot, each in enumerate(examples) if each.scored[0]
+        NewTokens(slot, each.ids[: each.scored[0]], each.prefix) for slot, each in enumerate(examples) if each.scored[0]
     ]:
         stepper.feed(beginnings)
     logits: list[list[Tensor]] = [[] for _ in examples]
     for done in range(0, max(len(each.scored) for each in examples), stride):
         rows = [
-            Row(slot, each.targets[done : done + stride])
+            NewTokens(slot, each.targets[done : done + stride])
             for slot, each in enumerate(examples)
             if done < len(each.scored)
         ]
@@ -106,12 +106,12 @@ def _cached(model: Transformer, examples: Sequence[Example], stride: int) -> lis
 def _gradients(model: Transformer, examples: Sequence[Example], recompute: float) -> list[Tensor]:
     """Of the norms' weights, which lie all through the model and take no room."""
     batch = Batch.of(examples, model.device)
-    weights = [each for name, each in model.named_parameters() if name.endswith("norm.weight")]
+    weights = [model.get_parameter(name) for name, spec in model.specs().items() if spec.role == "norm"]
     with contextlib.ExitStack() as undo:
         for each in weights:
             undo.callback(each.requires_grad_, each.requires_grad)
             each.requires_grad_()
-        hidden = model(batch.tokens, batch.source, training=Training(0, recompute)).hidden
+        hidden = model(batch.tokens, batch.source, training=ForwardContext(0, recompute)).hidden
         loss, _ = ops.head_loss(hidden[batch.scored], model.head_weight, model.head.bias, batch.targets, 1.0, 64)
         return [torch.cat(torch.autograd.grad(loss, weights)).float()]
 

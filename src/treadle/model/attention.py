@@ -3,25 +3,30 @@
 from torch import Tensor, nn
 
 from treadle import ops
-from treadle.model.cache import Rings
+from treadle.model.cache import LayerCache
 from treadle.model.layers import Linear, Norm
-from treadle.model.positions import Order
-from treadle.model.tokens import Tokens, Training, noise
-from treadle.settings.model import ModelConfig
+from treadle.model.positions import PositionInfo
+from treadle.model.tokens import ForwardContext, Tokens, noise
+from treadle.settings.model import Layer, ModelConfig
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, layer: Layer) -> None:
         super().__init__()
         self.config = config
         self.scale = config.head_width**-0.5 if config.scale_attention else 1.0
-        inner, kv_inner = config.heads * config.head_width, config.kv_heads * config.head_width
-        self.query = Linear(config.width, inner, "qkv" in config.biases)
-        self.key = Linear(config.width, kv_inner, "qkv" in config.biases)
-        self.value = Linear(config.width, kv_inner, "qkv" in config.biases)
-        self.out = Linear(inner, config.width, "attention_out" in config.biases)
-        self.query_norm = Norm(config, config.head_width) if config.qk_norm else None
-        self.key_norm = Norm(config, config.head_width) if config.qk_norm else None
+        inner = config.heads * config.head_width
+        kv_inner = config.kv_heads * config.head_width
+        bias = "qkv" in config.biases
+        # Where the logits are not scaled down, as in T5, the queries start that much smaller.
+        self.query = Linear.opening(
+            config.width, inner, bias, 1.0 if config.scale_attention else config.head_width**-0.5
+        )
+        self.key = Linear.opening(config.width, kv_inner, bias)
+        self.value = Linear.opening(config.width, kv_inner, bias)
+        self.out = Linear.closing(inner, config.width, "attention_out" in config.biases, layer.norms_output)
+        self.query_norm = Norm(config, config.head_width, "partial") if config.qk_norm else None
+        self.key_norm = Norm(config, config.head_width, "partial") if config.qk_norm else None
 
     def queries(self, x: Tensor) -> Tensor:
         return self._heads(self.query(x), self.query_norm)
@@ -35,36 +40,47 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
-        super().__init__(config)
-        self.pattern = ops.Pattern.of(config, layer)
+    def __init__(self, config: ModelConfig, layer: Layer) -> None:
+        super().__init__(config, layer)
+        self.pattern = ops.Pattern.of(layer)
+        self.interleaved = bool(layer.rotary and layer.rotary.interleaved)
+        self.mask: ops.Mask | None = None  # a researcher's own rule, which narrows the pattern
 
     def forward(
-        self, x: Tensor, tokens: Tokens, order: Order, rings: Rings | None, training: Training | None
+        self,
+        x: Tensor,
+        tokens: Tokens,
+        positions: PositionInfo,
+        cache: LayerCache | None,
+        training: ForwardContext | None,
     ) -> Tensor:
-        q, (k, v) = self.queries(x), self.keys_and_values(x)
-        if order.angles is not None:
-            q, k = (ops.rotate(each, order.angles, self.config.rotary.interleaved) for each in (q, k))
-        pattern = self.pattern if order.spans is None else ops.Pattern()  # so that all layers compile alike
-        scoring = ops.Scoring(self.scale, pattern, order.bias, noise(training, self.config.dropout.attention, 0))
-        if rings is None:
-            out = ops.attend(q, k, v, tokens.runs if order.spans is None else order.spans, scoring)
+        q = self.queries(x)
+        k, v = self.keys_and_values(x)
+        if positions.rope is not None:
+            q = ops.rotate(q, positions.rope, self.interleaved)
+            k = ops.rotate(k, positions.rope, self.interleaved)
+        # Spans already hold the pattern. Leaving it out lets all layers share one compiled graph.
+        pattern = self.pattern if positions.spans is None else ops.Pattern()
+        dropout = noise(training, self.config.dropout.attention, 0)
+        options = ops.AttentionOptions(self.scale, pattern, positions.bias, dropout, self.mask)
+        if cache is None:
+            out = ops.attend(q, k, v, tokens.segments if positions.spans is None else positions.spans, options)
         else:
-            out = rings.attend(q, k, v, tokens, scoring)
+            out = cache.attend(q, k, v, tokens, options)
         return self.out(out.flatten(1))
 
 
 class CrossAttention(Attention):
     def forward(
-        self, x: Tensor, tokens: Tokens, source: tuple[Tensor, Tokens] | Rings, training: Training | None
+        self, x: Tensor, tokens: Tokens, source: tuple[Tensor, Tokens] | LayerCache, training: ForwardContext | None
     ) -> Tensor:
-        """`source` is the encoder's output with its tokens, or the keys and values made from them earlier."""
+        """`source` is the encoder's output with its tokens, or the keys and values that were made from them earlier."""
         q = self.queries(x)
-        scoring = ops.Scoring(self.scale, noise=noise(training, self.config.dropout.attention, 0))
-        if isinstance(source, Rings):
-            out = source.attend_across(q, tokens, scoring)
+        options = ops.AttentionOptions(self.scale, noise=noise(training, self.config.dropout.attention, 0))
+        if isinstance(source, LayerCache):
+            out = source.attend_across(q, tokens, options)
         else:
             encoded, source_tokens = source
-            runs = tokens.runs_over(source_tokens.documents) if tokens.across is None else tokens.across
-            out = ops.attend(q, *self.keys_and_values(encoded), runs, scoring)
+            segments = tokens.segments_over(source_tokens.documents) if tokens.across is None else tokens.across
+            out = ops.attend(q, *self.keys_and_values(encoded), segments, options)
         return self.out(out.flatten(1))

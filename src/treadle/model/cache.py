@@ -1,4 +1,4 @@
-"""Keys and values of earlier tokens. The caller owns the cache, so the weights hold no request's state."""
+"""The KV cache: keys and values of earlier tokens. The caller owns it, so the weights hold no request's state."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,14 +8,15 @@ from torch import Tensor
 
 from treadle import ops
 from treadle.model.tokens import Document, Ids, Tokens
+from treadle.runtime.dispatch import use_cpu_kernel
 from treadle.settings.model import ModelConfig
 
-STEP_TOKENS = 32  # the most that one row adds in a step, as against a fill; also the longest rewind of a window
+STEP_TOKENS = 32  # the most that a decoding step adds to one slot, and so the most that a window layer can rewind
 _FIRST_CAPACITY = 256
 
 
-class Row(NamedTuple):
-    """Tokens to add to one slot. A two-way prefix must come whole, in the slot's first row."""
+class NewTokens(NamedTuple):
+    """Tokens to add to one slot. A bidirectional prefix must come whole, in the slot's first row."""
 
     slot: int
     ids: Ids
@@ -23,15 +24,16 @@ class Row(NamedTuple):
 
 
 def is_step(documents: Sequence[Document]) -> bool:
+    """Whether these few tokens make a decoding step, as against a prefill."""
     return all(each.length <= STEP_TOKENS and not each.prefix for each in documents)
 
 
 def _reads_in_place(q: Tensor, tokens: Tokens) -> bool:
     """Without the CPU's kernel each query reads its slot anew, which suits only one query to a slot."""
-    return is_step(tokens.documents) and (ops.tuned(q) or len(q) == len(tokens.documents))
+    return is_step(tokens.documents) and (use_cpu_kernel(q) or len(q) == len(tokens.documents))
 
 
-class Rings:
+class LayerCache:
     """One layer's keys and values, each [slots, kv_heads, capacity, head_width].
 
     Position p lives at p % capacity. Only a window layer ever wraps round.
@@ -41,45 +43,44 @@ class Rings:
         self.keys, self.values, self.window = empty, empty, window
         self.lengths = empty.new_zeros(0, dtype=torch.long)  # of each slot's source, in a cross-attention layer
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, scoring: ops.Scoring) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, options: ops.AttentionOptions) -> Tensor:
         """Attend over what is stored and over k and v, and store those too."""
         if _reads_in_place(q, tokens):
             self.store(k, v, tokens)
-            return ops.attend_cached(q, self.keys, self.values, (tokens.slots, tokens.positions), scoring, None)
+            return ops.attend_cached(q, self.keys, self.values, tokens.slots, tokens.positions, options)
         keys, values, seen = [], [], []
-        for document, run in zip(tokens.documents, tokens.runs, strict=True):
+        for document, segment in zip(tokens.documents, tokens.segments, strict=True):
             first = max(0, document.position - self.window + 1)
-            new = slice(run.query_start, run.query_start + document.length)
+            new = slice(segment.query_start, segment.query_start + document.length)
             old_keys, old_values = self._read(document.slot, first, document.position)
             keys += [old_keys, k[new]]
             values += [old_values, v[new]]
             seen.append(document._replace(position=first, length=document.position + document.length - first))
-        out = ops.attend(q, torch.cat(keys), torch.cat(values), tokens.runs_over(seen), scoring)
+        out = ops.attend(q, torch.cat(keys), torch.cat(values), tokens.segments_over(seen), options)
         self.store(k, v, tokens)
         return out
 
-    def attend_across(self, q: Tensor, tokens: Tokens, scoring: ops.Scoring) -> Tensor:
+    def attend_across(self, q: Tensor, tokens: Tokens, options: ops.AttentionOptions) -> Tensor:
         """Attend over the whole of each slot's source."""
         if _reads_in_place(q, tokens):
-            where = (tokens.slots, tokens.positions)
-            return ops.attend_cached(q, self.keys, self.values, where, scoring, self.lengths)
+            return ops.attend_cached(q, self.keys, self.values, tokens.slots, tokens.positions, options, self.lengths)
         by_slot = self.lengths.tolist()
         lengths = [(each.slot, by_slot[each.slot]) for each in tokens.documents]
         keys, values = zip(*(self._read(slot, 0, length) for slot, length in lengths), strict=True)
-        runs = tokens.runs_over([Document(length, prefix=length) for _, length in lengths])
-        return ops.attend(q, torch.cat(keys), torch.cat(values), runs, scoring)
+        segments = tokens.segments_over([Document(length, prefix=length) for _, length in lengths])
+        return ops.attend(q, torch.cat(keys), torch.cat(values), segments, options)
 
     def store(self, k: Tensor, v: Tensor, tokens: Tokens) -> None:
         slots, positions, capacity = tokens.slots, tokens.positions, self.keys.shape[2]
         if any(each.length > capacity for each in tokens.documents):  # only the newest survive the wrap
             newest = torch.cat([torch.arange(each.length) >= each.length - capacity for each in tokens.documents])
             k, v, slots, positions = (each[newest.to(k.device)] for each in (k, v, slots, positions))
-        ops.store_cached(k, v, self.keys, self.values, (slots, positions))
+        ops.store_cached(k, v, self.keys, self.values, slots, positions)
 
     def grow(self, used: Sequence[int], capacity: int) -> None:
         """Hold a slot for each of `used`, which says how much of it to keep.
 
-        Positions stay in place, because a ring reaches its full size before it wraps.
+        Positions stay in place, because a window layer reaches its full size before it wraps.
         """
 
         def grown(old: Tensor) -> Tensor:
@@ -104,24 +105,25 @@ class Rings:
         return self.keys[slot][:, places].transpose(0, 1), self.values[slot][:, places].transpose(0, 1)
 
 
-class Cache:
+class KVCache:
     """Slots of different lengths, which grow as they fill. A slot can drop its newest tokens."""
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.device, self.context = device, config.context
         empty = torch.empty(0, config.kv_heads, 0, config.head_width, dtype=dtype, device=device)
-        self.layers = [Rings(empty, ops.Pattern.of(config, layer).window) for layer in range(config.layers)]
-        crosses = config.layers if config.arch == "encoder-decoder" else 0
-        self.sources = [Rings(empty, ops.Pattern().window) for _ in range(crosses)]
+        self.layers = [LayerCache(empty, ops.Pattern.of(layer).window) for layer in config.stack()]
+        self.sources = [
+            LayerCache(empty, ops.Pattern().window) for layer in config.stack() if layer.has_cross_attention
+        ]
         self.lengths: list[int] = []
-        self.version = 0  # changes when the tensors move, which outdates a tape
+        self.version = 0  # changes when the tensors move, which outdates a recorded graph
         self._furthest: list[int] = []  # the greatest length of each slot since it was last empty
         self._capacity = self._source_capacity = 0
 
-    def layer(self, index: int) -> tuple[Rings, Rings | None]:
+    def layer(self, index: int) -> tuple[LayerCache, LayerCache | None]:
         return self.layers[index], self.sources[index] if self.sources else None
 
-    def admit(self, rows: Sequence[Row]) -> list[Document]:
+    def admit(self, rows: Sequence[NewTokens]) -> list[Document]:
         """Make room for `rows` and count them in. The next forward pass must be over the same rows."""
         self.reserve(max(row.slot for row in rows) + 1)
         documents = [Document(len(row.ids), row.prefix, self.lengths[row.slot], row.slot) for row in rows]
@@ -131,11 +133,11 @@ class Cache:
             self._furthest[each.slot] = max(self._furthest[each.slot], self.lengths[each.slot])
         return documents
 
-    def admit_sources(self, rows: Sequence[Row]) -> list[Document]:
-        """Make room for encoder inputs, for `Transformer.remember`."""
+    def admit_sources(self, rows: Sequence[NewTokens]) -> list[Document]:
+        """Make room for encoder inputs, for `Transformer.encode`."""
         self.reserve(max(row.slot for row in rows) + 1, source_length=max(len(row.ids) for row in rows))
-        for rings in self.sources:
-            rings.lengths[[row.slot for row in rows]] = rings.lengths.new_tensor([len(row.ids) for row in rows])
+        for layer in self.sources:
+            layer.lengths[[row.slot for row in rows]] = layer.lengths.new_tensor([len(row.ids) for row in rows])
         return [Document(len(row.ids), prefix=len(row.ids), slot=row.slot) for row in rows]
 
     def reserve(self, slots: int, length: int = 0, source_length: int = 0) -> None:
@@ -145,10 +147,10 @@ class Cache:
         capacity = self._room(self._capacity, length)
         source_capacity = self._room(self._source_capacity, source_length)
         self.version += 1
-        for rings in self.layers:
-            rings.grow(self._furthest + added, capacity)
-        for rings in self.sources:
-            rings.grow(rings.lengths.tolist()[: len(self.lengths)] + added, source_capacity)
+        for layer in self.layers:
+            layer.grow(self._furthest + added, capacity)
+        for layer in self.sources:
+            layer.grow(layer.lengths.tolist()[: len(self.lengths)] + added, source_capacity)
         # Only now, since memory may have run out on the way.
         self.lengths, self._furthest = self.lengths + added, self._furthest + added
         self._capacity, self._source_capacity = capacity, source_capacity
@@ -157,7 +159,7 @@ class Cache:
         """False where a window layer has already overwritten keys that the next token would need."""
         furthest = self._furthest[slot]
         return length == 0 or all(
-            furthest - rings.keys.shape[2] <= max(0, length - rings.window + 1) for rings in self.layers
+            furthest - layer.keys.shape[2] <= max(0, length - layer.window + 1) for layer in self.layers
         )
 
     def rewind(self, slot: int, length: int) -> None:
@@ -167,10 +169,10 @@ class Cache:
             self._furthest[slot] = 0
 
     def copy(self, source: int, target: int) -> None:
-        for rings in self.layers:
-            rings.copy(source, target, self.lengths[source])
-        for rings in self.sources:
-            rings.copy(source, target, int(rings.lengths[source]))
+        for layer in self.layers:
+            layer.copy(source, target, self.lengths[source])
+        for layer in self.sources:
+            layer.copy(source, target, int(layer.lengths[source]))
         self.lengths[target], self._furthest[target] = self.lengths[source], self._furthest[source]
 
     def _room(self, capacity: int, length: int) -> int:

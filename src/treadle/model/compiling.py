@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.model.tokens import Training
+from treadle.model.changes import hook_tables
+from treadle.model.tokens import ForwardContext
 from treadle.model.transformer import Block, Transformer
 
 
@@ -20,12 +21,16 @@ def compile_blocks(model: Transformer, backend: Any = "inductor") -> None:
 
 
 def _choosing(block: Block, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    # The compiler does not look for hooks again, so a block that has gained one runs uncompiled.
+    tables = hook_tables(list(block.modules())[1:])
+    hooks = sum(map(len, tables))
+
     def forward(x: Tensor, *arguments: Any) -> Any:
-        training: Training | None = arguments[-1]
-        if training is None:
+        training: ForwardContext | None = arguments[-1]
+        if training is None or sum(map(len, tables)) != hooks:
             return Block.forward(block, x, *arguments)
         key = training.key  # as a number, it would be compiled in
         key = key if isinstance(key, Tensor) else x.new_full((), key, dtype=torch.long)
-        return compiled(block, x, *arguments[:-1], Training(key, places=training.places))
+        return compiled(block, x, *arguments[:-1], ForwardContext(key, places=training.places))
 
     return forward

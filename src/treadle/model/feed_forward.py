@@ -8,21 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from treadle import ops
-from treadle.model.layers import Linear
-from treadle.model.tokens import Tokens, Training, noise
-from treadle.settings.model import ModelConfig
+from treadle.model.layers import Linear, ParameterSpec
+from treadle.model.tokens import ForwardContext, Tokens, noise
+from treadle.settings.model import Layer, ModelConfig
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig, hidden: int) -> None:
+    def __init__(self, config: ModelConfig, layer: Layer) -> None:
         super().__init__()
         self.config = config
         bias = "feed_forward" in config.biases
-        self.gate = Linear(config.width, hidden, bias) if config.gated else None
-        self.up = Linear(config.width, hidden, bias)
-        self.down = Linear(hidden, config.width, bias)
+        self.gate = Linear.opening(config.width, layer.hidden, bias) if config.gated else None
+        self.up = Linear.opening(config.width, layer.hidden, bias)
+        self.down = Linear.closing(layer.hidden, config.width, bias, layer.norms_output)
 
-    def forward(self, x: Tensor, training: Training | None, which_tokens: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, training: ForwardContext | None, which_tokens: Tensor | None = None) -> Tensor:
         return _feed_forward(self.config, lambda name, x: getattr(self, name)(x), x, training, which_tokens)
 
 
@@ -30,7 +30,7 @@ def _feed_forward(
     config: ModelConfig,
     project: Callable[[str, Tensor], Tensor],
     x: Tensor,
-    training: Training | None,
+    training: ForwardContext | None,
     which_tokens: Tensor | None,
 ) -> Tensor:
     inputs = (project("gate", x), project("up", x)) if config.gated else (project("up", x),)
@@ -45,25 +45,26 @@ class Routing(NamedTuple):
     load: Tensor  # [experts]: how many tokens each was given
 
 
-class Experts(nn.Module):
+class MixtureOfExperts(nn.Module):
     """Each token picks its experts by itself and none is dropped, so no token affects another."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, layer: Layer) -> None:
         super().__init__()
-        self.config, self.settings = config, config.experts
-        self.router = Linear(config.width, config.experts.count)
-        hidden = config.expert_hidden
-        self.experts = nn.ModuleList(FeedForward(config, hidden) for _ in range(config.experts.count))
+        self.config = config
+        self.settings = config.experts
+        spec = ParameterSpec("router", "partial", std=0.5 * config.width**-0.5)
+        self.router = Linear(config.width, config.experts.count, spec)
+        self.experts = nn.ModuleList(FeedForward(config, layer) for _ in range(config.experts.count))
 
-    def forward(self, x: Tensor, tokens: Tokens, training: Training | None) -> tuple[Tensor, Routing | None]:
-        ops.refuse_recording()  # which weights are read depends on the tokens
-        chances = self.router(x).softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32))
-        gates, chosen = chances.topk(self.settings.active)  # [N, active]
+    def forward(self, x: Tensor, tokens: Tokens, training: ForwardContext | None) -> tuple[Tensor, Routing | None]:
+        probabilities = self.router(x).softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32))
+        gates, chosen = probabilities.topk(self.settings.active)  # [N, active]
         if self.settings.normalize:
             gates = gates / gates.sum(-1, keepdim=True)
 
+        # Each token is repeated for each of its experts, and the copies are sorted by expert.
         by_expert = chosen.flatten().argsort(stable=True)
-        picks = torch.zeros_like(chances).scatter(1, chosen, 1.0)
+        picks = torch.zeros_like(probabilities).scatter(1, chosen, 1.0)
         owners, sizes = by_expert // self.settings.active, picks.sum(0, dtype=torch.long)
         inputs, weights = x.index_select(0, owners), gates.flatten()[by_expert, None].to(x.dtype)
         out = torch.zeros_like(x)
@@ -75,12 +76,14 @@ class Experts(nn.Module):
             for expert, rows, which, gate in zip(self.experts, *shares, strict=True):
                 if training or len(rows):  # an idle expert runs too, so that it gets a gradient of zero and not none
                     out.index_add_(0, which, expert(rows, training, which) * gate)
-        return out, None if training is None else _routing(chances, picks, tokens)
+        return out, None if training is None else _routing(probabilities, picks, tokens)
 
     def _can_group(self, x: Tensor) -> bool:
-        """Grouped products read nothing back to the host. They take bf16, and sizes that are multiples of 8."""
+        """Grouped products read nothing back to the host. They take bf16 and multiples of 8, and skip hooks."""
         in_bf16 = x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
-        return in_bf16 and all(size % 8 == 0 for each in self.experts[0].parameters() for size in each.shape)
+        if not in_bf16 or any(module._forward_hooks or module._forward_pre_hooks for module in self.experts.modules()):
+            return False
+        return all(size % 8 == 0 for parameter in self.experts[0].parameters() for size in parameter.shape)
 
     def _project(self, experts: Tensor, ends: Tensor, name: str, x: Tensor) -> Tensor:
         """What each row's own expert makes of it in the layer `name`. The rows are sorted by expert."""
@@ -94,11 +97,11 @@ class Experts(nn.Module):
         return out
 
 
-def _routing(chances: Tensor, picks: Tensor, tokens: Tokens) -> Routing:
+def _routing(probabilities: Tensor, picks: Tensor, tokens: Tokens) -> Routing:
     """With the Switch Transformer's loss (Fedus et al., 2021) of each document, times its length."""
     if isinstance(tokens.places, Tensor):
         picks = picks * (tokens.places >= 0)[:, None]
     firsts = torch.arange(len(picks), device=picks.device) - tokens.positions  # of each token's document
     counts = torch.zeros_like(picks).index_add(0, firsts, picks)[firsts]
     shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
-    return Routing(chances.shape[1] * (shares * chances).sum(), picks.sum(0))
+    return Routing(probabilities.shape[1] * (shares * probabilities).sum(), picks.sum(0))

@@ -46,15 +46,15 @@ class Tokens:
         return Tokens(flat_ids, flat_positions, flat_slots, documents, first)
 
     @functools.cached_property
-    def runs(self) -> list[ops.Run]:
+    def segments(self) -> list[ops.Segment]:
         """Each document's queries, with the same tokens as their keys."""
-        return self.runs_over(self.documents)
+        return self.segments_over(self.documents)
 
-    def runs_over(self, keys: Sequence[Document]) -> list[ops.Run]:
+    def segments_over(self, keys: Sequence[Document]) -> list[ops.Segment]:
         """Each document's queries, with the matching one of `keys`."""
         places = zip(self.documents, _starts(self.documents), keys, _starts(keys), strict=True)
         return [
-            ops.Run(start, query.length, query.position, key_start, key.length, key.position, key.prefix)
+            ops.Segment(start, query.length, query.position, key_start, key.length, key.position, key.prefix)
             for query, start, key, key_start in places
         ]
 
@@ -64,24 +64,25 @@ def _starts(documents: Sequence[Document]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Training:
-    """What sets a training pass apart. Scoring and sampling pass none."""
+class ForwardContext:
+    """What a training pass needs beyond its tokens. Scoring and sampling pass none."""
 
     key: int | Tensor  # of this step's dropout
-    recompute: float = 0.0  # the share of layers whose activations are not kept
+    recompute: float = 0.0  # gradient checkpointing: the share of layers whose activations are not kept
     places: int | Tensor = 0  # as in `Tokens`
     part: int = 0  # within a sublayer that is split across processes, which share of it this is
 
-    def within(self, site: int) -> "Training":
+    def within(self, site: int) -> "ForwardContext":
         """The same for one stack, layer or sublayer, with random streams of its own."""
         return replace(self, key=ops.key_of(self.key, site))
 
 
-def within(training: Training | None, site: int) -> Training | None:
+def within(training: ForwardContext | None, site: int) -> ForwardContext | None:
     return None if training is None else training.within(site)
 
 
-def noise(training: Training | None, rate: float, site: int) -> ops.Noise | None:
+def noise(training: ForwardContext | None, rate: float, site: int) -> ops.Noise | None:
+    """The dropout at one site, or None if there is none."""
     if training is None or rate == 0:
         return None
     return ops.Noise(rate, training.within(site).key, training.places, training.part)

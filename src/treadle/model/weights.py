@@ -2,19 +2,19 @@
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle import ops
-from treadle.model.layers import Linear, weight
+from treadle.model.attention import CrossAttention
+from treadle.model.layers import Linear, ParameterSpec
 from treadle.model.transformer import Transformer
 from treadle.settings.model import ModelConfig
 
 
 def assign(model: nn.Module, name: str, value: Tensor | ops.Int8) -> None:
-    """Put `value` itself, not a copy, in the place of a parameter."""
+    """Put `value` itself, and not a copy, in the place of a parameter."""
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
     if isinstance(value, ops.Int8):
@@ -24,55 +24,50 @@ def assign(model: nn.Module, name: str, value: Tensor | ops.Int8) -> None:
         setattr(owner, attribute, nn.Parameter(value, requires_grad=False))
 
 
-def is_large_matrix(name: str, shape: torch.Size) -> bool:
-    """Whether a weight may be stored in fewer bits. The rest are small, and kept in the arithmetic's precision."""
-    return len(shape) == 2 and ".positions." not in name and ".router." not in name
-
-
 def fresh_values(config: ModelConfig, seed: int, wanted: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-    """Random fp32 weights. Each sublayer starts by adding nothing, which lets training begin at a high rate."""
-    for index, (name, parameter) in enumerate(Transformer(config).named_parameters()):
-        owner, kind = name.split(".")[-2:]
+    """Random fp32 weights. Each has a seed of its own, so a process can make only those that it holds."""
+    for index, (name, spec) in enumerate(Transformer(config).specs().items()):
         if wanted is not None and name not in wanted:
             continue
-        value = ops.allocate(parameter.shape, torch.float32)
-        if kind == "bias" or owner in ("out", "down", "buckets"):
-            value.zero_()
-        elif owner.endswith("norm"):
-            value.fill_(1)
+        value = ops.allocate(spec.shape, torch.float32)
+        if spec.std:
+            yield name, value.normal_(spec.mean, spec.std, generator=_generator(seed, index))
         else:
-            spread = parameter.shape[1] ** -0.5
-            if owner == "query" and not config.scale_attention:
-                spread *= config.head_width**-0.5
-            elif owner in ("embedding", "table") and (config.scale_head or not config.tied):
-                spread = 1.0
-            elif owner in ("embedding", "table", "head", "router"):
-                spread *= 0.5
-            value.normal_(0, spread, generator=torch.Generator().manual_seed(ops.key_of(seed, index)))
-        yield name, value
+            yield name, value.fill_(spec.mean)
 
 
 def add_lora(model: Transformer, rank: int) -> None:
-    """Give each projection in the blocks the shapes of a low-rank term (Hu et al., 2021)."""
-    for name, layer in model.named_modules():
-        if isinstance(layer, Linear) and ".blocks." in name and not name.endswith(".router"):
-            outputs, inputs = layer.weight.shape
-            layer.lora_down, layer.lora_up = weight(rank, inputs), weight(outputs, rank)
+    """Declare adapters beside every projection."""
+    for module in model.modules():
+        if isinstance(module, Linear) and module.specs["weight"].role == "projection":
+            module.add_lora(rank)
 
 
-def fresh_lora(shapes: Mapping[str, torch.Size], seed: int) -> Iterator[tuple[str, Tensor]]:
-    """Values for the adapters among `shapes`, whose terms start at zero."""
-    for index, name in enumerate(name for name in shapes if ".lora_" in name):
-        spread = shapes[name][1] ** -0.5 if name.endswith("down") else 0
-        yield name, spread * torch.randn(shapes[name], generator=torch.Generator().manual_seed(ops.key_of(seed, index)))
+def fresh_lora(specs: Mapping[str, ParameterSpec], seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Random values for the adapters among `specs`."""
+    adapters = {name: spec for name, spec in specs.items() if spec.role == "adapter"}
+    for index, (name, spec) in enumerate(adapters.items()):
+        yield name, spec.std * torch.randn(spec.shape, generator=_generator(seed, index))
 
 
 def int8_draft(model: Transformer) -> Transformer:
-    """A copy for decoding only, in which what a step multiplies is in 8 bits and all else is shared."""
+    """A copy for decoding only. The matrices that every step multiplies by are in 8 bits, and all else is shared."""
     draft = Transformer(replace(model.config, tied=False))
-    weights: dict[str, Any] = {**dict(model.named_parameters()), "head.weight": model.head_weight}
+    read_once = [draft.embedding, *(draft.encoder.modules() if draft.encoder else ())]
+    for module in draft.decoder.modules():
+        if isinstance(module, CrossAttention):
+            read_once += [module.key, module.value]
+    shared = {id(parameter) for module in read_once for parameter in module.parameters(recurse=False)}
+    rounded = {
+        name
+        for name, spec in draft.specs().items()
+        if spec.is_large_matrix and id(draft.get_parameter(name)) not in shared
+    }
+    weights: dict[str, Tensor] = {**dict(model.named_parameters()), "head.weight": model.head_weight}
     for name, value in weights.items():
-        read_once = name.startswith(("embedding.", "encoder.")) or ".cross.key." in name or ".cross.value." in name
-        small = not is_large_matrix(name, value.shape) or ".lora_" in name
-        assign(draft, name, value.detach() if read_once or small else ops.quantize(value))
+        assign(draft, name, ops.quantize(value) if name in rounded else value.detach())
     return draft
+
+
+def _generator(seed: int, index: int) -> torch.Generator:
+    return torch.Generator().manual_seed(ops.key_of(seed, index))

@@ -1,53 +1,61 @@
-"""All of the model's arithmetic. Each operator is one function, with tuned kernels and PyTorch behind it."""
+"""All of the model's arithmetic.
 
-from treadle.ops.arena import arena
-from treadle.ops.attention import attend, attend_cached, store_cached
-from treadle.ops.cpu.tape import NotRecordable, Tape, refuse_recording
-from treadle.ops.devices import to_device
-from treadle.ops.dispatch import portable, tuned
-from treadle.ops.linear import Int8, copy_into, grouped_linear, linear, look_up, multiply, quantize
-from treadle.ops.loss import NO_TARGET, head_loss, score_targets
-from treadle.ops.memory import allocate
+Each operator has a folder. Its `__init__.py` is the interface, which chooses among `cpu.py` (Numba), `gpu.py` (Triton)
+and `reference.py` (plain PyTorch). The reference serves every other device and precision, and judges the kernels in
+the tests. Whatever tensors an operator is given, it returns what the reference would, or it raises.
+"""
+
+from treadle.ops.activation import activate
+from treadle.ops.attention import attend
+from treadle.ops.attention.reference import AttentionOptions, Mask
+from treadle.ops.attention.spans import Spans
+from treadle.ops.attention.visibility import Pattern, Segment
+from treadle.ops.cached_attention import attend_cached, store_cached
+from treadle.ops.elementwise import add, dropout
+from treadle.ops.linear import copy_into, grouped_linear, linear, look_up, multiply, quantize
+from treadle.ops.linear.reference import Int8
+from treadle.ops.loss import TokenLoss, cross_entropy_, head_loss, losses_of, token_log_probs
+from treadle.ops.loss.reference import NO_TARGET
 from treadle.ops.noise import Noise, key_of
+from treadle.ops.norm import normalize
 from treadle.ops.recompute import recompute
-from treadle.ops.rowwise import activate, add, dropout, normalize, rotate, waves
-from treadle.ops.scoring import Scoring
-from treadle.ops.spans import Spans
-from treadle.ops.visibility import Pattern, Run
+from treadle.ops.rope import rope_table, rotate
+from treadle.runtime.devices import to_device
+from treadle.runtime.dispatch import portable
+from treadle.runtime.memory import allocate
 
 __all__ = [
     "NO_TARGET",
+    "AttentionOptions",
     "Int8",
+    "Mask",
     "Noise",
-    "NotRecordable",
     "Pattern",
-    "Run",
-    "Scoring",
+    "Segment",
     "Spans",
-    "Tape",
+    "TokenLoss",
     "activate",
     "add",
     "allocate",
-    "arena",
     "attend",
     "attend_cached",
     "copy_into",
+    "cross_entropy_",
     "dropout",
     "grouped_linear",
     "head_loss",
     "key_of",
     "linear",
     "look_up",
+    "losses_of",
     "multiply",
     "normalize",
     "portable",
     "quantize",
     "recompute",
-    "refuse_recording",
+    "rope_table",
     "rotate",
-    "score_targets",
     "store_cached",
     "to_device",
-    "tuned",
-    "waves",
+    "token_log_probs",
 ]

@@ -1,1 +1,1 @@
-"""Many processes on one model. The splits are applied to a finished model from outside: start at `pieces.py`."""
+"""Many processes on one model. The splits are applied to a finished model from outside: start at `parallelize.py`."""

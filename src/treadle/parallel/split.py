@@ -1,34 +1,12 @@
 """How processes share the work, and which ways are possible for a model."""
 
-import functools
-import re
 from typing import NamedTuple
 
 from treadle.errors import TreadleError
+from treadle.model.layers import ParameterSpec
 from treadle.settings.model import ModelConfig
 
-# Tensor parallelism, after Shoeybi et al., 2019: each process has some of a sublayer's heads or hidden units.
-_CUT_ALONG = {
-    r".*\.(query|key|value|gate|up)\.(weight|bias|lora_up)": 0,
-    r".*\.(out|down)\.(weight|lora_down)": 1,
-    r".*\.positions\.buckets\.weight": 1,
-}
-
-
-@functools.cache
-def cut_along(name: str) -> int | None:
-    """The dimension of this weight that tensor parallelism divides."""
-    return next((dim for pattern, dim in _CUT_ALONG.items() if re.fullmatch(pattern, name)), None)
-
-
-def is_added_once(name: str) -> bool:
-    """Only the first process has the bias of an output that will be summed."""
-    return name.endswith((".out.bias", ".down.bias"))
-
-
-def sees_only_a_part(name: str) -> bool:
-    """Whether a weight that every process has is used within a sublayer, so that its gradients must be summed."""
-    return any(f".{sublayer}." in name for sublayer in ("attention", "cross", "feed_forward"))
+AXES = ("pipeline", "data", "tensor")  # neighbouring ranks split tensors, since that needs the fastest links
 
 
 class Split(NamedTuple):
@@ -49,9 +27,9 @@ class Split(NamedTuple):
         """Early stages take the spare layers, since the last has the head to work out."""
         return layer * self.pipeline // layers
 
-    def holding(self, name: str, layers: int) -> int | None:
+    def stage_holding(self, spec: ParameterSpec, layers: int) -> int | None:
         """The stage that has this weight, or None if all do."""
-        return self.stage_of(int(name.split(".")[2]), layers) if name.startswith("decoder.blocks.") else None
+        return None if spec.decoder_layer is None else self.stage_of(spec.decoder_layer, layers)
 
     def __str__(self) -> str:
         ways = {"sharded" if self.shard else "data": self.data, "tensor": self.tensor, "pipeline": self.pipeline}
@@ -70,8 +48,7 @@ def choose_split(processes: int, tensor: int, pipeline: int, shard: bool, config
 
 
 def _obstacle(processes: int, tensor: int, pipeline: int, config: ModelConfig, batch: int) -> str | None:
-    routed = {config.has_experts_in(layer) for layer in range(max(config.layers, config.encoder_layers))}
-    hidden = {config.expert_hidden if each else config.hidden for each in routed}
+    hidden = {layer.hidden for layer in config.all_layers}
     data = processes // (tensor * pipeline)
     obstacles = {
         f"{tensor} tensor x {pipeline} pipeline does not divide them": processes % (tensor * pipeline),

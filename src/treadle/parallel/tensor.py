@@ -10,24 +10,23 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from treadle.model import Training, Transformer
-from treadle.model.positions import Order, Positions
+from treadle.model import ForwardContext, Transformer
+from treadle.model.positions import PositionInfo, Positions
 from treadle.model.transformer import Block
 from treadle.model.weights import assign
-from treadle.parallel.split import cut_along, is_added_once
 
 
 def split_tensors(model: Transformer, mesh: DeviceMesh) -> None:
     """On a model that has only its shapes."""
     part, parts = mesh.get_local_rank(), mesh.size()
-    for name, weight in list(model.named_parameters()):
-        if (dim := cut_along(name)) is not None:
-            assign(model, name, weight.detach().chunk(parts, dim)[part].contiguous())
-        elif part and is_added_once(name):
+    for name, spec in model.specs().items():
+        if spec.split_dim is not None:
+            assign(model, name, model.get_parameter(name).detach().chunk(parts, spec.split_dim)[part].contiguous())
+        elif part and spec.split == "first_only":
             model.get_submodule(name.removesuffix(".bias")).register_parameter("bias", None)
 
     def entering(value: Any) -> Any:
-        if isinstance(value, Training):
+        if isinstance(value, ForwardContext):
             return replace(value, part=part)
         if type(value) is tuple:  # an encoder's output, with its tokens
             return entering(value[0]), value[1]
@@ -40,9 +39,9 @@ def split_tensors(model: Transformer, mesh: DeviceMesh) -> None:
             return leaving(_, __, out[0]), out[1]
         return DTensor.from_local(out, mesh, [Partial()]).redistribute(mesh, [Replicate()]).to_local()
 
-    def own_slopes(_: nn.Module, __: Any, out: tuple[Tensor, Order]) -> tuple[Tensor, Order]:
-        assert out[1].bias is not None
-        return out[0], Order(bias=out[1].bias.chunk(parts)[part])
+    def own_slopes(_: nn.Module, __: Any, out: tuple[Tensor, list[Any]]) -> tuple[Tensor, list[PositionInfo]]:
+        x, by_layer = out
+        return x, [info._replace(bias=info.bias.chunk(parts)[part]) for info in by_layer]
 
     for module in model.modules():
         if isinstance(module, Positions) and model.config.positions == "alibi":

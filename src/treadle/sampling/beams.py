@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from treadle.errors import TreadleError
-from treadle.model import Cache, Row, Transformer
+from treadle.model import KVCache, NewTokens, Transformer
 from treadle.sampling.request import Request
 from treadle.sampling.stepper import Stepper
 
@@ -25,8 +25,8 @@ def beam_search(model: Transformer, request: Request) -> None:
         raise TreadleError(f"Beam search cannot go past the context of {request.context}. Lower max_tokens.")
     stepper.cache.reserve(options.beams)
     if request.source is not None:
-        stepper.remember([Row(0, request.source)])
-    beams, rows = [_Beam(0.0, [], 0)], [Row(0, request.window, request.prefix)]
+        stepper.encode([NewTokens(0, request.source)])
+    beams, rows = [_Beam(0.0, [], 0)], [NewTokens(0, request.window, request.prefix)]
     finished: list[_Beam] = []
     for length in range(1, options.max_tokens + 1):
         logs = torch.from_numpy(stepper.feed(rows)).log_softmax(-1).numpy()
@@ -46,7 +46,7 @@ def beam_search(model: Transformer, request: Request) -> None:
         if not going or (len(finished) == options.beams and going[0].score / divisor <= finished[-1].score):
             break
         beams = _given_own_slots(going[: options.beams], stepper.cache)
-        rows = [Row(beam.slot, beam.tokens[-1:]) for beam in beams]
+        rows = [NewTokens(beam.slot, beam.tokens[-1:]) for beam in beams]
     for token in finished[0].tokens if finished else ():
         if token in request.stops:
             request.finish_reason = "stop"
@@ -54,7 +54,7 @@ def beam_search(model: Transformer, request: Request) -> None:
             request.add(token)
 
 
-def _given_own_slots(beams: list[_Beam], cache: Cache) -> list[_Beam]:
+def _given_own_slots(beams: list[_Beam], cache: KVCache) -> list[_Beam]:
     """A parent's first child keeps its slot. The others copy it into slots that no beam continues."""
     free = set(range(len(cache.lengths))) - {beam.slot for beam in beams}
     placed: dict[int, _Beam] = {}

@@ -33,7 +33,7 @@ def top_a(logits: np.ndarray, a: float) -> np.ndarray:
 
 
 def tail_free(logits: np.ndarray, z: float) -> np.ndarray:
-    """KoboldAI's form, which needs every chance in order."""
+    """KoboldAI's form, which needs every probability in order."""
     weights = _weights(logits)
     ordered = np.sort(weights)[::-1]
     bends = np.cumsum(abs(np.diff(ordered, n=2)), dtype=np.float64)

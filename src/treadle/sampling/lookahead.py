@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from treadle import ops
-from treadle.model import Row
+from treadle.model import NewTokens
 from treadle.sampling.request import Request
 from treadle.sampling.stepper import Stepper
 
@@ -36,7 +36,7 @@ class Lookahead:
         cache, device = self._stepper.cache, self._stepper.model.device
         ahead, self._ahead = self._ahead, None
         if ahead and ahead[0] == _standing(requests):
-            cache.admit([Row(request.slot, request.window[-1:]) for request in requests])
+            cache.admit([NewTokens(request.slot, request.window[-1:]) for request in requests])
             now = ahead[1]
         else:
             now = self._launch(requests, ops.to_device(np.array([each.window[-1] for each in requests]), device), 0)

@@ -51,7 +51,7 @@ class Request:
         self._pinned = options.pinned
         if options.pinned > context - 2:
             raise TreadleError(f"'pinned' is {options.pinned}, which leaves no room in a context of {context}.")
-        across = config.arch == "encoder-decoder"
+        across = config.has_encoder
         prompt = self._fitted(list(prompt), context - (0 if across else len(begun)))
         check_ids(config, prompt=prompt)
         # The prompt is in the key, or prompts that differ by a name would draw the same noise and end alike.

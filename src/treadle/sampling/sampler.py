@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
-from treadle.ops.cpu.jit import jit
 from treadle.ops.noise import branch, random_word
+from treadle.runtime.jit import jit
 from treadle.sampling import filters, penalties
 from treadle.settings.sampling import DEFAULT_ORDER, Sampling, Stage
 

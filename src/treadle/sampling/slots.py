@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.model import Cache
+from treadle.model import KVCache
 from treadle.sampling.request import Request
 
 
@@ -18,7 +18,7 @@ _EMPTY = _Contents(np.zeros(0, np.int64), 0, None)
 
 
 class Slots:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self._running: dict[int, Request] = {}
         self._idle: dict[int, _Contents] = {}  # the least recently used first
@@ -30,13 +30,13 @@ class Slots:
         empty = dict.fromkeys(range(known, len(self._cache.lengths)), _EMPTY)
         self._idle = {**empty, **self._idle}
 
-    def take(self, request: Request) -> bool:
+    def take(self, request: Request, reuse: bool) -> bool:
         """Give it a slot that holds as much of its beginning as any does. True if its source is there too."""
         self.expect(1)
         held = {**self._idle, **{slot: _contents(each) for slot, each in self._running.items()}}
         reusable = {slot: self._reusable(slot, contents, request) for slot, contents in held.items()}
         best = max(reusable, key=reusable.__getitem__)
-        length = reusable[best]
+        length = reusable[best] if reuse else -1
         # A slot of which little would be kept is better copied, and left for its own story.
         worth_taking = best in self._idle and 2 * length >= self._cache.lengths[best]
         slot = best if worth_taking else next(iter(self._idle))

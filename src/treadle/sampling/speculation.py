@@ -7,17 +7,25 @@ costs little more than making one. Every token is still chosen from the real log
 import contextlib
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from treadle.errors import TreadleError
-from treadle.model import Row
+from treadle.model import NewTokens, Transformer
 from treadle.model.weights import int8_draft
-from treadle.ops.cpu.tiles import DOT_ROWS
-from treadle.ops.memory import available_memory
+from treadle.ops.simd.tiles import DOT_ROWS
+from treadle.runtime.memory import available_memory
 from treadle.sampling.request import Request
 from treadle.sampling.stepper import Stepper
 
 _LONGEST_DRAFT = 15
 _WORTH_BUILDING = 12  # tokens to go; building the copy costs about as much as five plain steps
 _WORTH_DRAFTING = 2**26  # bytes of weights; a smaller model stays in the cache and waits for nothing
+
+
+def can_draft_for(model: Transformer) -> bool:
+    """The draft is made from weights in 16 or 32 bits, and runs on the CPU's kernels."""
+    return isinstance(model.head_weight, Tensor) and model.device.type == "cpu" and model.dtype == torch.float32
 
 
 class Speculator:
@@ -59,7 +67,7 @@ class Speculator:
         proposals = [[int(request.window[-1])] for request in requests]
         pairs = list(zip(requests, proposals, strict=True))
         for _ in range(length):
-            rows = self._draft.feed([Row(request.slot, proposal[-1:]) for request, proposal in pairs])
+            rows = self._draft.feed([NewTokens(request.slot, proposal[-1:]) for request, proposal in pairs])
             for (request, proposal), logits in zip(pairs, rows, strict=True):
                 guess = 0
                 with contextlib.suppress(TreadleError):  # the check will meet it too, if it is real
@@ -70,7 +78,9 @@ class Speculator:
         starts = [len(request.window) - 1 for request in requests]
         for request, start in zip(requests, starts, strict=True):
             cache.rewind(request.slot, start)
-        checked = self._target.feed([Row(request.slot, proposal) for request, proposal in pairs], every_token=True)
+        checked = self._target.feed(
+            [NewTokens(request.slot, proposal) for request, proposal in pairs], every_token=True
+        )
         for (request, proposal), start, rows in zip(
             pairs, starts, checked.reshape(len(pairs), length + 1, -1), strict=True
         ):

@@ -1,4 +1,4 @@
-"""Run a model over new tokens with a cache: from a tape or a CUDA graph where it can, else as it stands."""
+"""Run a model over new tokens with a cache: by replaying a recorded graph where it can, and else as it stands."""
 
 from collections.abc import Sequence
 
@@ -7,25 +7,28 @@ import torch
 from torch import Tensor
 
 from treadle import ops
-from treadle.model import Cache, Document, Row, Tokens, Transformer
+from treadle.model import Document, KVCache, NewTokens, Tokens, Transformer
 from treadle.model.cache import is_step
-from treadle.ops.graphs import Graphs
+from treadle.model.changes import runs_other_code
+from treadle.runtime.cuda_graphs import CudaGraphs
+from treadle.runtime.kernel_graph import KernelGraph, NotRecordable
 
-_TAPE_ROWS = 64
+_GRAPH_ROWS = 64
 
 
 class Stepper:
-    def __init__(self, model: Transformer, cache: Cache) -> None:
+    def __init__(self, model: Transformer, cache: KVCache) -> None:
         self.model, self.cache = model, cache
+        self.may_replay = not any(map(runs_other_code, model.modules()))  # a replay would skip hooks
         self._recordable = model.device.type == "cpu"
         self._recorded_version = -1
 
-    def remember(self, sources: Sequence[Row]) -> None:
+    def encode(self, sources: Sequence[NewTokens]) -> None:
         """Give slots their encoder inputs."""
         documents = self.cache.admit_sources(sources)
-        self.model.remember(Tokens.pack([row.ids for row in sources], documents, self.model.device), self.cache)
+        self.model.encode(Tokens.pack([row.ids for row in sources], documents, self.model.device), self.cache)
 
-    def feed(self, rows: Sequence[Row], every_token: bool = False) -> np.ndarray:
+    def feed(self, rows: Sequence[NewTokens], every_token: bool = False) -> np.ndarray:
         """The logits after each row's last token, or after every token. They last until the next call."""
         if self.model.device.type == "cuda" and all(len(row.ids) == 1 and not row.prefix for row in rows):
             ids = ops.to_device(np.array([row.ids[0] for row in rows]), self.model.device)
@@ -33,7 +36,7 @@ class Stepper:
         documents = self.cache.admit(rows)
         count = sum(each.length for each in documents)
         every_token = every_token or count == len(rows)
-        if count <= _TAPE_ROWS and is_step(documents) and self._has_tapes():
+        if count <= _GRAPH_ROWS and is_step(documents) and self._has_kernel_graph():
             self._inputs[:, :count] = np.array(
                 [
                     (token, each.position + offset, each.slot)
@@ -42,9 +45,9 @@ class Stepper:
                 ]
             ).T
             if every_token:
-                self._with_head.replay(count)
+                self._kernel_graph.replay(count)
                 return self._logits[:count]
-            self._body.replay(count)
+            self._kernel_graph.replay(count, self._calls_before_head)
             hidden = self._hidden[:count]
         else:
             tokens = Tokens.pack([row.ids for row in rows], documents, self.model.device)
@@ -55,38 +58,42 @@ class Stepper:
 
     def launch(self, slots: Sequence[int], ids: Tensor) -> Tensor:
         """Add to each slot a token that is on the device, and leave its logits there. The host does not wait."""
-        documents = self.cache.admit([Row(slot, [0]) for slot in slots])
+        documents = self.cache.admit([NewTokens(slot, [0]) for slot in slots])
         where = ops.to_device(np.array([[each.position for each in documents], slots]), ids.device)
         inputs = torch.cat([ids[None], where])
-        if not ids.is_cuda or self.model.config.experts.count:  # which choose their weights as they go
+        # Experts cannot be recorded, since the tokens decide which weights are read.
+        if not ids.is_cuda or not self.may_replay or self.model.config.experts.count:
             return self.step(inputs)
         if self._recorded_version != self.cache.version:
-            self._graphs, self._recorded_version = Graphs(), self.cache.version
-        return self._graphs.run(self.step, inputs)
+            self._cuda_graphs, self._recorded_version = CudaGraphs(), self.cache.version
+        return self._cuda_graphs.run(self.step, inputs)
 
     def step(self, inputs: Tensor) -> Tensor:
         """The step of fixed shape. `inputs` is [3, rows]: an id, its position and its slot."""
         tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * inputs.shape[1])
         return self.model.logits(self.model(tokens, cache=self.cache).hidden).float()
 
-    def _has_tapes(self) -> bool:
+    def _has_kernel_graph(self) -> bool:
+        if not self.may_replay:
+            return False
         if self._recordable and self._recorded_version != self.cache.version:
             try:
                 self._record()
-            except ops.NotRecordable:
+            except NotRecordable:
                 self._recordable = False
         return self._recordable
 
     def _record(self) -> None:
-        """The tape's inputs are filled in before each replay, so the tokens here only give the shapes."""
-        inputs = torch.zeros(3, _TAPE_ROWS, dtype=torch.long)
-        tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * _TAPE_ROWS)
-        self._body, head = ops.Tape(), ops.Tape()
-        with self._body.record():
+        """The graph's inputs are filled in before each replay, so the tokens here only give the shapes."""
+        inputs = torch.zeros(3, _GRAPH_ROWS, dtype=torch.long)
+        tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * _GRAPH_ROWS)
+        self._kernel_graph = KernelGraph(_GRAPH_ROWS)
+        with self._kernel_graph.record():
             self._hidden = self.model(tokens, cache=self.cache).hidden
-        with head.record():
-            self._logits = self.model.logits(self._hidden).numpy()
-        self._with_head, self._inputs = self._body.then(head), inputs.numpy()
+            self._calls_before_head = len(self._kernel_graph)
+            logits = self.model.logits(self._hidden)
+        self._inputs = inputs.numpy()
+        self._logits = logits.numpy()
         self._recorded_version = self.cache.version
 
 

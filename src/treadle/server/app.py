@@ -19,8 +19,8 @@ from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel, load
 from treadle.server import kobold, openai
 from treadle.server.guard import Guard, from_elsewhere, without_key
-from treadle.server.jobs import Worker
 from treadle.server.wire import Refusal, error_response
+from treadle.server.worker import Worker
 from treadle.settings.fields import parse, take
 from treadle.settings.serving import Serving
 

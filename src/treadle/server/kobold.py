@@ -11,9 +11,9 @@ from fastapi.concurrency import run_in_threadpool
 from treadle.completion import Stream
 from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel
-from treadle.server.jobs import MAX_QUEUED, Job, Worker
 from treadle.server.options import MAX_CHOICES, MAX_TOKENS, sampling_options
 from treadle.server.wire import Body, error_content, event_stream, json_response, read_body
+from treadle.server.worker import MAX_QUEUED, Generation, Worker
 
 # Clients switch their features on by these numbers: streaming, memory, DRY and XTC.
 _API_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.76"
@@ -32,7 +32,7 @@ _DEFAULTS = {
 
 def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> APIRouter:
     router = APIRouter(prefix="/api")
-    recent: dict[Job, tuple[str, str]] = {}  # each with its client's address and its genkey
+    recent: dict[Generation, tuple[str, str]] = {}  # each with its client's address and its genkey
 
     def constant(path: str, content: dict[str, Any]) -> None:
         async def answer() -> dict[str, Any]:
@@ -52,33 +52,35 @@ def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> API
     async def perf() -> dict[str, Any]:
         return {"idle": int(not worker.load), "queue": worker.load}
 
-    async def start(request: Request, most: int) -> tuple[Job, bool]:
-        """The job, and whether a stop string stays in its text."""
+    async def start(request: Request, most: int) -> tuple[Generation, bool]:
+        """The generation, and whether a stop string stays in its text."""
         body = await read_body(request)
         owner, keeps_stop = _owner(request, body), not body.typed("trim_stop", bool, True)
         worker.require_room(1)
-        job = worker.start(await run_in_threadpool(_streams, lm, body, body.count("n", 1, 1, most)), request)
-        recent[job] = owner
+        generation = worker.start(await run_in_threadpool(_streams, lm, body, body.count("n", 1, 1, most)), request)
+        recent[generation] = owner
         for old in [each for each in recent if not each.reported][:-MAX_QUEUED]:
             del recent[old]
-        return job, keeps_stop
+        return generation, keeps_stop
 
-    async def own_job(request: Request) -> Job | None:
+    async def own_generation(request: Request) -> Generation | None:
         """By its genkey. Without one, only if there is no doubt which of this client's it is."""
         owner = _owner(request, await read_body(request))
-        found = [job for job, each in recent.items() if each == owner and (owner[1] or job.reported)]
+        found = [
+            generation for generation, each in recent.items() if each == owner and (owner[1] or generation.reported)
+        ]
         return found[-1] if found and (owner[1] or len(found) == 1) else None
 
     @router.post("/v1/generate")
     async def generate(request: Request) -> Response:
-        job, keeps_stop = await start(request, MAX_CHOICES)
-        await job.wait()
+        generation, keeps_stop = await start(request, MAX_CHOICES)
+        await generation.wait()
         results = [
             {
                 "text": each.completion.text + _stop_met(each) * keeps_stop,
                 "finish_reason": each.completion.finish_reason,
             }
-            for each in job.streams
+            for each in generation.streams
         ]
         return json_response({"results": results})
 
@@ -88,14 +90,14 @@ def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> API
 
     @router.api_route("/extra/generate/check", methods=["GET", "POST"])
     async def check(request: Request) -> Response:
-        job = await own_job(request)
-        return json_response({"results": [{"text": "".join(job.streams[0].pieces) if job else ""}]})
+        generation = await own_generation(request)
+        return json_response({"results": [{"text": "".join(generation.streams[0].pieces) if generation else ""}]})
 
     @router.post("/extra/abort")
     async def abort(request: Request) -> dict[str, str]:
-        if job := await own_job(request):
-            job.cancel()
-        return dict.fromkeys(("success", "done"), json.dumps(job is not None))
+        if generation := await own_generation(request):
+            generation.cancel()
+        return dict.fromkeys(("success", "done"), json.dumps(generation is not None))
 
     @router.post("/extra/tokencount")
     async def count_tokens(request: Request) -> Response:
@@ -118,7 +120,7 @@ def _streams(lm: LanguageModel, body: Body, count: int) -> list[Stream]:
     if body.get("logprobs"):
         raise TreadleError("This route does not support 'logprobs'. Turn it off, or use /v1/completions.")
     context = min(body.count("max_context_length", lm.context, least=8), lm.context)
-    across = lm.config.arch == "encoder-decoder"
+    across = lm.config.has_encoder
     length = min(body.count("max_length", 180), context if across else context // 2, MAX_TOKENS)
     settings = sampling_options(Body({**body, "max_length": length}), lm, _DEFAULTS)
     tokenizer, memory, prompt = lm.tokenizer, body.typed("memory", str, ""), body.typed("prompt", str)
@@ -136,13 +138,13 @@ def _stop_met(stream: Stream) -> str:
     return (stream.text and stream.text.stopped) or ""
 
 
-async def _events(job: Job, keeps_stop: bool) -> AsyncIterator[str]:
+async def _events(generation: Generation, keeps_stop: bool) -> AsyncIterator[str]:
     def event(text: str, finish_reason: str | None, **more: Any) -> str:
         return f"event: message\ndata: {json.dumps({'token': text, 'finish_reason': finish_reason, **more})}\n\n"
 
     try:
-        async for (update,) in job.updates():
-            stop = _stop_met(job.streams[0]) if keeps_stop and update.finish_reason else ""
+        async for (update,) in generation.updates():
+            stop = _stop_met(generation.streams[0]) if keeps_stop and update.finish_reason else ""
             yield event(update.text + stop, update.finish_reason)
     except TreadleError as error:
         yield event("", "error", **error_content("/api/", error))

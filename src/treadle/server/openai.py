@@ -16,9 +16,9 @@ from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel
 from treadle.sampling import TokenLogprobs
 from treadle.sampling.defaults import sampler_of
-from treadle.server.jobs import Job, Update, Worker
 from treadle.server.options import MAX_CHOICES, MAX_TOKENS, sampling_options
 from treadle.server.wire import MAX_BODY, Body, error_content, event_stream, json_response, read_body
+from treadle.server.worker import Generation, Update, Worker
 
 MAX_ALTERNATIVES = 20
 Json = dict[str, Any]
@@ -46,7 +46,7 @@ def routes(lm: LanguageModel, name: str, worker: Worker) -> APIRouter:
         )
         worker.require_room(1)
         reply = await run_in_threadpool(kind, lm, body)  # tokenising a long prompt must not hold up the others
-        job = worker.start(reply.streams, request)
+        generation = worker.start(reply.streams, request)
         head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": reply.objects[bool(streamed)],
@@ -54,8 +54,8 @@ def routes(lm: LanguageModel, name: str, worker: Worker) -> APIRouter:
             "model": name,
         }
         if streamed:
-            return event_stream(_events(job, reply, head, bool(wants_usage)))
-        await job.wait()
+            return event_stream(_events(generation, reply, head, bool(wants_usage)))
+        await generation.wait()
         results = [each.completion for each in reply.streams]
         wholes = [Update(i, each.text, range(len(each.tokens)), each.finish_reason) for i, each in enumerate(results)]
         return json_response(
@@ -73,12 +73,12 @@ def routes(lm: LanguageModel, name: str, worker: Worker) -> APIRouter:
     return router
 
 
-async def _events(job: Job, reply: "_Completions", head: Json, with_usage: bool) -> AsyncIterator[str]:
+async def _events(generation: Generation, reply: "_Completions", head: Json, with_usage: bool) -> AsyncIterator[str]:
     def event(content: Json) -> str:
         return f"data: {json.dumps(content)}\n\n"
 
     try:
-        async for updates in job.updates():
+        async for updates in generation.updates():
             yield "".join(event({**head, "choices": [reply.choice(each, True)]}) for each in updates)
     except TreadleError as error:
         yield event(error_content("/v1", error))
@@ -196,7 +196,7 @@ class _Chat(_Completions):
         return [self._lm.encode_chat([_plain_message(each) for each in messages])]
 
     def _defaults(self, suffix: str | None) -> Json:
-        used = 0 if self._lm.config.arch == "encoder-decoder" else len(self._prompts[0])
+        used = 0 if self._lm.config.has_encoder else len(self._prompts[0])
         return {"max_tokens": min(max(1, self._lm.context - used), MAX_TOKENS)}
 
     def _alternatives(self, body: Body) -> int | None:

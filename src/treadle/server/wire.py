@@ -4,10 +4,12 @@ import json
 from collections.abc import AsyncIterator
 from typing import Any
 
+import pydantic
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from treadle.errors import TreadleError
+from treadle.settings.fields import validator
 
 MAX_BODY = 4 * 2**20
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
@@ -26,14 +28,16 @@ class Body(dict[str, Any]):
     """A JSON object without its nulls, which clients send to mean "the default"."""
 
     def typed(self, name: str, kind: Any, default: Any = None) -> Any:
-        value = self.get(name, default)
-        if name in self and not isinstance(value, kind):
-            raise TreadleError(f"Bad value {value!r:.80} for '{name}': expected {getattr(kind, '__name__', kind)}.")
-        return value
+        if name not in self:
+            return default
+        try:
+            return validator(kind).validate_python(self[name], strict=True)
+        except pydantic.ValidationError as error:
+            raise TreadleError(f"Bad value {self[name]!r:.80} for '{name}': {error.errors()[0]['msg']}.") from None
 
     def count(self, name: str, default: int, least: int = 0, most: int = 2**62) -> int:
         value = self.typed(name, int, default)
-        if isinstance(value, bool) or not least <= value <= most:
+        if not least <= value <= most:
             limit = f"from {least} to {most}" if most < 2**62 else f"of at least {least}"
             raise TreadleError(f"Bad value {value!r:.80} for '{name}': expected a whole number {limit}.")
         return value

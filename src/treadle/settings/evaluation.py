@@ -8,7 +8,7 @@ from treadle.settings.fields import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring(Reading):
+class Evaluation(Reading):
     objective: Literal["lm", "prefix-lm", "span"] | None = setting(
         None, "by default lm for a causal model, and prefix-lm for others"
     )

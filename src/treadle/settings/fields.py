@@ -32,8 +32,8 @@ def parse(kind: type[T], values: Mapping[str, Any], section: str = "", strict: b
 
     try:
         if strict:
-            return _validator(kind).validate_json(json.dumps(values), strict=True)  # type: ignore[arg-type]
-        return _validator(kind).validate_python(values)  # type: ignore[arg-type]
+            return validator(kind).validate_json(json.dumps(values), strict=True)  # type: ignore[arg-type]
+        return validator(kind).validate_python(values)  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         if isinstance(cause := problem.get("ctx", {}).get("error"), TreadleError):
@@ -77,7 +77,7 @@ _TYPE_NAMES = {"str", "int", "float", "bool"}  # pydantic puts a union's branch 
 
 
 @functools.cache
-def _validator(kind: type) -> Any:
+def validator(kind: type) -> Any:
     import pydantic
 
     return pydantic.TypeAdapter(kind)

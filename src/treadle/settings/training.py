@@ -14,16 +14,23 @@ from treadle.settings.model import Arch
 from treadle.settings.objectives import Denoiser, ObjectiveName
 
 OptimizerName = Literal["adamw", "muon", "adafactor"]
+ScheduleKind = Literal["linear", "cosine"]
+TrackerName = Literal["tensorboard", "wandb"]
 BUDGETS = ("steps", "epochs", "minutes")
 
 
 @dataclass(frozen=True)
 class Schedule(Settings):
-    warmup: int | None = setting(None, "steps over which the rate rises", ge=0)
-    decay: float = setting(0.6, "share of the steps, at the end, over which it falls", ge=0, le=1)
-    final: float = setting(0.0, "share of the rate that it falls towards", ge=0, le=1)
+    kind: ScheduleKind = setting("linear", "how the learning rate falls")
+    warmup: int | None = setting(None, "steps over which the learning rate rises", ge=0)
+    decay: float | None = setting(
+        None, "share of the steps over which it falls; 0.6 if linear, 1 if cosine", ge=0, le=1
+    )
+    final: float = setting(0.0, "share of the peak that it falls towards", ge=0, le=1)
     weight_decay: float = setting(0.01, "of the blocks' matrices", ge=0)
-    adamw_factor: float | None = setting(None, "on the rate of the tables, norms and biases, beside Muon", gt=0)
+    adamw_factor: float | None = setting(
+        None, "on the learning rate of embeddings, norms and biases, beside Muon", gt=0
+    )
     clip: float = setting(1.0, "largest gradient norm; 0 for no limit", ge=0)
 
 
@@ -31,8 +38,10 @@ class Schedule(Settings):
 class Plan(Settings):
     """These change memory and speed, never the result."""
 
-    micro_batch: int | None = setting(None, "rows in one forward pass", ge=1)
-    recompute: float | None = setting(None, "share of the layers that is recomputed", ge=0, le=1)
+    micro_batch: int | None = setting(None, "rows in one forward pass; gradient accumulation makes up the batch", ge=1)
+    recompute: float | None = setting(
+        None, "gradient checkpointing: the share of the layers that is recomputed", ge=0, le=1
+    )
     loss_chunk: int | None = setting(None, "tokens whose logits exist at once", ge=1)
     compile: bool | None = setting(None, "compile the blocks; by default on a GPU, for a run that repays it")
     padded: bool | None = setting(None, "give every pass one shape, as a compiler or a TPU needs")
@@ -60,9 +69,11 @@ class TrainSettings(Reading):
     arch: Arch | None = setting(None, "by default the model's own")
     fresh: bool = setting(False, "take the model's shape and tokenizer, with random weights")
     tokenizer: str | None = setting(None, "model whose tokenizer a preset takes, instead of learning one")
-    context: int | None = setting(None, "tokens in a row; past the model's own, it is extended", ge=8, le=2**20)
+    context: int | None = setting(
+        None, "sequence length: tokens in a row; past the model's own, it is extended", ge=8, le=2**20
+    )
     target_context: int | None = setting(None, "tokens in a decoder's row, beside an encoder", ge=4, le=2**20)
-    batch: int | None = setting(None, "rows in an optimizer step", ge=1, le=2**20)
+    batch: int | None = setting(None, "batch size: rows (packed sequences) in an optimizer step", ge=1, le=2**20)
     steps: int | None = setting(None, "how long to train, in steps", ge=1, le=2**32)
     epochs: float | None = setting(None, "or in passes over the data; the default is one", gt=0, le=10_000)
     minutes: float | None = setting(None, "or in minutes", gt=0, le=10**7)
@@ -71,6 +82,8 @@ class TrainSettings(Reading):
     dropout: float | None = setting(None, "by default the checkpoint's, and 0 for a preset", ge=0, lt=1)
     seed: int | None = setting(None, "by default one is drawn and recorded", ge=0, lt=2**63)
     lora: int | None = setting(None, "train only adapters of this rank", ge=1, le=4096)
+    early_stopping: int | None = setting(None, "stop after this many validations in a row without a new best", ge=1)
+    log: tuple[TrackerName, ...] = setting((), "also send the metrics there")
     save_every: int | None = setting(None, "steps between checkpoints, besides the timer", ge=1)
     sample_every: int | None = setting(None, "steps between samples; 0 for none", ge=0)
     memory: str | None = setting(

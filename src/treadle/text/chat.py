@@ -107,7 +107,8 @@ class ChatTemplate:
         after_reply = self._probe(_USER, _ASSISTANT).partition(_ASSISTANT["content"])[2]
         spellings = self._tokenizer.special_spellings
         closing = re.search(f"(?:{spellings.pattern})+", after_reply)  # one special token, or a few together
-        ids = [self._tokenizer.backend.token_to_id(each) for each in spellings.findall(closing[0])] if closing else []
+        by_spelling = {spelling: token for token, spelling in self._tokenizer.special_tokens.items()}
+        ids = [by_spelling[each] for each in spellings.findall(closing[0])] if closing else []
         return (*stops, *ids[:1]) if set(stops).isdisjoint(ids) else stops
 
     @functools.cached_property

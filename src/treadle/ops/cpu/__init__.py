@@ -1,1 +1,0 @@
-"""Numba kernels for the CPU. Only `treadle.ops` calls them, and PyTorch twins judge them in the tests."""

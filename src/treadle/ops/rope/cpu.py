@@ -1,0 +1,54 @@
+"""The RoPE table and the rotation by it, on a CPU."""
+
+import math
+from typing import Annotated
+
+from numpy import float32 as f32
+
+from treadle.ops.simd.scalar import row_of
+from treadle.runtime.jit import floats, longs
+from treadle.runtime.kernel import Floats, Kernel, Longs, Part, require, share
+
+
+@Kernel
+def rope_table(
+    part: Part,
+    out: Annotated[Floats, "rows 2 count"],
+    positions: Annotated[Longs, "rows"],
+    frequencies: Annotated[Floats, "count"],
+    count: int,
+    magnitude: float,
+) -> None:
+    for row in range(*share(part.rows, part)):
+        target = row_of(out, row, 2 * count)
+        for i in range(count):
+            angle = f32(longs(positions)[row]) * floats(frequencies)[i]
+            target[i], target[count + i] = math.sin(angle) * magnitude, math.cos(angle) * magnitude
+
+
+@Kernel
+def rotate(
+    part: Part,
+    out: Annotated[Floats, "rows heads width"],
+    x: Annotated[Floats, "rows heads width"],
+    table: Annotated[Floats, "rows 2 pairs"],
+    heads: int,
+    width: int,
+    pairs: int,
+    interleaved: int,
+    direction: int,
+) -> None:
+    """`direction` is 1, or -1 to rotate back."""
+    require(2 * pairs <= width)
+    for row in range(*share(part.rows * heads, part)):
+        source, target, angles = (
+            row_of(x, row, width),
+            row_of(out, row, width),
+            row_of(table, row // heads, 2 * pairs),
+        )
+        for i in range(2 * pairs, width):
+            target[i] = source[i]
+        for i in range(pairs):
+            first, second = (2 * i, 2 * i + 1) if interleaved else (i, i + pairs)
+            sin, cos, a, b = angles[i] * f32(direction), angles[pairs + i], source[first], source[second]
+            target[first], target[second] = a * cos - b * sin, b * cos + a * sin

@@ -1,0 +1,110 @@
+"""Call a CPU kernel now, or record it for later.
+
+A decoding step is a few hundred small kernels, and the Python between them would cost as much as they do. So the
+model's own `forward` is recorded once as a list of kernel calls, which one parallel region then replays. This is
+for the CPU what a CUDA graph is for a GPU, except that a replay may have fewer rows than the recording.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from treadle.runtime.kernel import Kernel
+from treadle.runtime.threads import run_calls
+
+T = TypeVar("T")
+# These PyTorch operators only allocate or reshape. They read no values, so a replay need not repeat them.
+_READ_NO_VALUES = {"empty", "empty_like", "new_empty", "resize_", "view", "detach", "alias"}
+
+
+class NotRecordable(Exception):
+    """The code under recording did something that a replay would leave out."""
+
+
+class KernelGraph:
+    """Kernel calls on tensors whose first dimension has `rows` rows."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self._kernels: list[Kernel] = []
+        self._calls: list[list[int]] = []
+        self._table = np.zeros((0, 0), np.int64)
+        # The memory is kept and not the tensors, since `.data = ...` or `.half()` gives a tensor other memory.
+        self._storages: list[torch.UntypedStorage] = []
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[None]:
+        """Note the kernels that are called within, without running them."""
+        with _recording_to(self), _RefuseOtherOperators():
+            yield
+        self._table = np.array(self._calls, np.int64)
+
+    def replay(self, rows: int, calls: int | None = None) -> None:
+        """Run the first `calls` kernels, or all of them, on the first `rows` rows."""
+        if not 0 < rows <= self.rows:
+            raise ValueError(f"A graph of {self.rows} rows cannot be replayed for {rows}.")
+        run_calls(self._table[:calls], rows, self._kernels)
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def add(self, kernel: Kernel, arguments: dict[str, Any]) -> None:
+        rows, words = kernel.bind(arguments)
+        if rows != self.rows:
+            raise NotRecordable(f"{kernel.name} works on {rows} rows, and the graph on {self.rows}.")
+        self._kernels.append(kernel)
+        self._calls.append(words)
+        self._storages += [value.untyped_storage() for value in arguments.values() if isinstance(value, torch.Tensor)]
+
+
+def call(kernel: Kernel, **arguments: Any) -> None:
+    """Check the arguments, and run the kernel on all cores or add it to the graph that is being recorded."""
+    if _thread.recording is not None:
+        _thread.recording.add(kernel, arguments)
+        return
+    rows, words = kernel.bind(arguments)
+    if rows:
+        run_calls(np.array([words], np.int64), rows, [kernel])
+
+
+def constant(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, which does not depend on the tokens. A recording runs it once and keeps the result."""
+    if torch.compiler.is_compiling() or _thread.recording is None:
+        return function(*arguments)
+    with _recording_to(None):
+        return function(*arguments)
+
+
+class _ThreadState(threading.local):
+    recording: KernelGraph | None = None
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def _recording_to(graph: KernelGraph | None) -> Iterator[None]:
+    before = _thread.recording
+    _thread.recording = graph
+    try:
+        yield
+    finally:
+        _thread.recording = before
+
+
+class _RefuseOtherOperators(TorchDispatchMode):
+    """Sees every PyTorch operator that runs during a recording, whoever calls it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch would import its compiler, which takes a second
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _thread.recording is not None and operator.overloadpacket.__name__ not in _READ_NO_VALUES:
+            raise NotRecordable(f"{operator} is not one of our kernels.")
+        return operator(*args, **(kwargs or {}))
