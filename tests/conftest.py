@@ -2,9 +2,10 @@ import io
 import os
 import sys
 
+import families
 import pytest
 import tokenizers
-from helpers import PROSE, random_model, save_model, small_config, with_template
+from helpers import PROSE, SMALL_SHAPE, random_model, save_model, small_config, with_template
 from hypothesis import HealthCheck, settings
 from tokenizers import decoders, models, normalizers, processors
 
@@ -12,6 +13,7 @@ import treadle
 from treadle.cli import main
 from treadle.text import Roles, Tokenizer
 from treadle.text.backends import learn_tokenizer
+from treadle.text.files import write_tokenizer
 
 if "DEVICE" not in os.environ:  # the tests' bounds are the CPU's
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -87,3 +89,26 @@ def cli(capsys, monkeypatch):
         return capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def train(tmp_path, prose_file, monkeypatch):
+    monkeypatch.setattr("treadle.training.checkpointing.write_loss_plot", lambda *_: None)  # slow, and tested by itself
+
+    def train(out="run", **changes):
+        usual = {"model": "tiny", "data": prose_file, "context": 32, "batch": 4, "seed": 0, "sample_every": 0}
+        usual |= {} if {"epochs", "minutes"} & changes.keys() else {"steps": 6}
+        usual |= {} if "model" in changes else {"shape": SMALL_SHAPE}
+        return treadle.train(out=tmp_path / out, **usual | changes)
+
+    return train
+
+
+@pytest.fixture
+def pretrained(tmp_path, tokenizer):
+    def pretrained(case):
+        families.build(case, len(tokenizer) + 4).save_pretrained(tmp_path / case)
+        write_tokenizer(tokenizer, tmp_path / case, closed=case == "t5")
+        return tmp_path / case
+
+    return pretrained

@@ -1,7 +1,6 @@
 """Takes two steps under a split, in each of its processes, and keeps the whole gradients."""
 
 import gc
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -53,7 +52,8 @@ def in_one_process(rank, split, cases, folder):
         results = {name: two_steps(options, split) for name, options in cases.items()}
     if rank == 0:
         torch.save(results, folder / "results.pt")
-    os._exit(0)  # as a run's workers end, without tearing down the interpreter under gloo's threads
+    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    assert not [name for name in threads if "gloo" in name]  # one that outlived its group could abort the exit
 
 
 def peak_of_loading(rank, split, options, folder):
@@ -71,4 +71,3 @@ def peak_of_loading(rank, split, options, folder):
         before = resident("VmRSS")
         restore(*arguments)
         (folder / f"peak-{rank}").write_text(str(resident("VmHWM") - before))
-    os._exit(0)

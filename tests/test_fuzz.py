@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import PROSE, SMALL_SHAPE
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import treadle
@@ -98,6 +98,8 @@ def configs(tmp_path_factory, model_folder):
 @given(st.data())
 def test_checkpoint_configs(configs, data):
     path = data.draw(st.sampled_from(list(configs)))
+    path.write_text(json.dumps(configs[path]))
+    assert treadle.load(path.parent).generate([5, 6, 7], max_tokens=2, min_tokens=2).tokens  # undamaged, it works
     path.write_text(json.dumps(with_one_change(data, configs[path])))
     with refused_or_fine():
         assert len(treadle.load(path.parent).generate([5, 6, 7], max_tokens=2, seed=0).tokens) <= 2
@@ -120,11 +122,12 @@ KEYS = [*_names(TrainSettings), *(f"shape.{name}" for name in _names(ModelConfig
         max_size=2,
     )
 )
+@example({})  # which must not be refused
 def test_recipes(prose_file, changes):
     values = {"model": "tiny", "context": 32, **{f"shape.{key}": each for key, each in SMALL_SHAPE.items()}, **changes}
     recipe = prose_file.with_name("fuzzed.toml")
     recipe.write_text("\n".join(f"{key} = {as_toml(value)}" for key, value in values.items()))
-    with refused_or_fine():
+    with refused_or_fine() if changes else contextlib.nullcontext():
         assert treadle.train(recipe, data=prose_file, dry_run=True) is None
 
 
@@ -144,6 +147,11 @@ def token_files(tmp_path_factory, model_folder):
     return [(folder / name, content, folder / name) for name, content in contents.items()] + [
         (path, path.read_bytes(), path.parent) for path in stored
     ]
+
+
+def test_undamaged_token_files_are_read(token_files, model_folder):
+    for _, _, name in token_files:
+        assert treadle.evaluate(model_folder, name)["tokens"] >= 40
 
 
 @given(st.integers(0, 7), edits, st.sampled_from([None, None, None, 0, 9, 40]))

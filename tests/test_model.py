@@ -139,4 +139,4 @@ def test_no_tensor_of_length_by_length_is_built(path):
     config = small_config(layers=1, positions="t5", context=2048)
     with path(), torch.profiler.profile(profile_memory=True) as profile:
         logits_and_gradients(random_model(config), examples_for(config, [2048]), ForwardContext(0))
-    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * 2048**2 / 2
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 2048**2  # bytes of a dense mask

@@ -18,35 +18,11 @@ from treadle.checkpoints.locate import locate
 from treadle.data.corpus import Corpus, document_table
 from treadle.model import Transformer
 from treadle.model.weights import assign
-from treadle.text.files import write_tokenizer
 from treadle.training.init import cooccurrence_embeddings
 from treadle.training.run_folder import RunFolder
 from treadle.training.step import Trainer
 
 EXPERTS = {**SMALL_SHAPE, "positions": "t5", "attention": ["window", "global"], "window": 8, "experts": {"count": 3}}
-
-
-@pytest.fixture
-def train(tmp_path, prose_file, monkeypatch):
-    monkeypatch.setattr("treadle.training.checkpointing.write_loss_plot", lambda *_: None)  # slow, and tested by itself
-
-    def train(out="run", **changes):
-        usual = {"model": "tiny", "data": prose_file, "context": 32, "batch": 4, "seed": 0, "sample_every": 0}
-        usual |= {} if {"epochs", "minutes"} & changes.keys() else {"steps": 6}
-        usual |= {} if "model" in changes else {"shape": SMALL_SHAPE}
-        return treadle.train(out=tmp_path / out, **usual | changes)
-
-    return train
-
-
-@pytest.fixture
-def pretrained(tmp_path, tokenizer):
-    def pretrained(case):
-        families.build(case, len(tokenizer) + 4).save_pretrained(tmp_path / case)
-        write_tokenizer(tokenizer, tmp_path / case, closed=case == "t5")
-        return tmp_path / case
-
-    return pretrained
 
 
 def at_step(monkeypatch, number, action):

@@ -52,6 +52,10 @@ def runs_other_code(module: nn.Module) -> bool:
     return any(hook_tables([module])) or vars(module).get("mask") is not None or _is_foreign(module)
 
 
+def has_global_hooks() -> bool:
+    return any(hook_tables([]))
+
+
 def hook_tables(modules: list[nn.Module]) -> list[dict[int, Any]]:
     """The live dictionaries that hold forward hooks, global ones included. `any` of them is a quick test."""
     tables = [module_globals._global_forward_pre_hooks, module_globals._global_forward_hooks]

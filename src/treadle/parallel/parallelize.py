@@ -4,15 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from treadle import ops
 from treadle.model import Transformer
 from treadle.model.transformer import Block
 from treadle.model.weights import assign
-from treadle.parallel.process_group import wait_patiently
+from treadle.parallel.process_group import device_mesh
 from treadle.parallel.sharded_model import ShardedModel
-from treadle.parallel.split import AXES, Split
+from treadle.parallel.split import Split
 
 
 def parallelize(model: Transformer, trained: Collection[str], split: Split, device: torch.device) -> ShardedModel:
@@ -21,7 +20,7 @@ def parallelize(model: Transformer, trained: Collection[str], split: Split, devi
     PyTorch's distributed parts are imported only when they are used, since they take a second.
     """
     specs = model.specs()
-    mesh: Any = _device_mesh(split, device) if split.processes > 1 or split.shard else None
+    mesh: Any = device_mesh(split, device) if split.processes > 1 or split.shard else None
     pipeline = None
     if split.tensor > 1:
         from treadle.parallel.tensor import split_tensors
@@ -38,14 +37,6 @@ def parallelize(model: Transformer, trained: Collection[str], split: Split, devi
     if split.shard:
         _fully_shard(model, mesh["data"], device)
     return ShardedModel(model, specs, split, mesh, pipeline, device)
-
-
-def _device_mesh(split: Split, device: torch.device) -> Any:
-    sizes = tuple(getattr(split, axis) for axis in AXES)
-    mesh = dist.device_mesh.init_device_mesh(device.type, sizes, mesh_dim_names=AXES)
-    for group in mesh.get_all_groups():
-        wait_patiently(group)
-    return mesh
 
 
 def _fully_shard(model: Transformer, mesh: Any, device: torch.device) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import gc
+import importlib
 import os
 import time
 from collections.abc import Iterator
@@ -11,14 +13,34 @@ import torch
 import torch.distributed as dist
 
 from treadle.launch.ranks import RankInfo
+from treadle.parallel.split import AXES, Split
 
 T = TypeVar("T")
 _TIMEOUT = datetime.timedelta(days=7)  # the watchdog judges waiting; the first process may take hours to tokenise
+_meshes: list[Any] = []  # those made since this process joined its group
 
 
-def wait_patiently(group: dist.ProcessGroup) -> None:
-    """A mesh's groups would give up after half an hour. Up to PyTorch 2.13 the function is private."""
-    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(_TIMEOUT, group)
+def device_mesh(split: Split, device: torch.device) -> Any:
+    """The processes as a grid, with a group along each axis of the split."""
+    sizes = tuple(getattr(split, axis) for axis in AXES)
+    _meshes.append(mesh := dist.device_mesh.init_device_mesh(device.type, sizes, mesh_dim_names=AXES))
+    # These groups would give up after half an hour. Up to PyTorch 2.13 the function that changes that is private.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    for group in mesh.get_all_groups():
+        set_timeout(_TIMEOUT, group)
+    return mesh
+
+
+def _leave() -> None:
+    """Destroy the groups, and make sure that their threads end.
+
+    A gloo thread ends only when nothing refers to its group. A mesh refers to all of its groups, and DTensor's caches
+    keep a mesh for good. A thread that lives on may free its last tensor while Python shuts down, which aborts.
+    """
+    dist.destroy_process_group()
+    while _meshes:
+        getattr(_meshes.pop(), "_pg_registry", {}).clear()
+    gc.collect()  # FSDP and the pipeline refer to their groups from within cycles
 
 
 class ProcessGroup(NamedTuple):
@@ -51,6 +73,8 @@ class ProcessGroup(NamedTuple):
             torch.set_num_threads(max(1, torch.get_num_threads() // rank_info.local_world_size))
         store = dist.HashStore() if rank_info.world_size == 1 else _unused_store(rank_info)
         backend = ",".join(f"{kind}:{name}" for kind, name in backends.items())
+        # Imported any later, this module would keep the default group for good, in its default arguments.
+        importlib.import_module("torch.distributed.nn.functional")
         dist.init_process_group(
             backend, timeout=_TIMEOUT, world_size=rank_info.world_size, rank=rank_info.rank, store=store
         )
@@ -59,9 +83,9 @@ class ProcessGroup(NamedTuple):
             self.barrier()
         except BaseException:
             if rank_info.world_size == 1:  # others might never come, so there it is left to the end of the process
-                dist.destroy_process_group()
+                _leave()
             raise
-        dist.destroy_process_group()
+        _leave()
 
     def total(self, *values: float) -> list[float]:
         return self._all_reduce(values, dist.ReduceOp.SUM)

@@ -18,8 +18,8 @@ from treadle.runtime.kernel import Kernel
 from treadle.runtime.threads import run_calls
 
 T = TypeVar("T")
-# These PyTorch operators only allocate or reshape. They read no values, so a replay need not repeat them.
-_READ_NO_VALUES = {"empty", "empty_like", "new_empty", "resize_", "view", "detach", "alias"}
+# These PyTorch operators only allocate, reshape or name a type. They read no values, so a replay can skip them.
+_READ_NO_VALUES = {"empty", "empty_like", "new_empty", "resize_", "view", "detach", "alias", "promote_types"}
 
 
 class NotRecordable(Exception):

@@ -7,7 +7,7 @@ import torch
 
 from treadle.model import NewTokens, Transformer
 from treadle.model.cache import STEP_TOKENS
-from treadle.model.changes import ModelWatch
+from treadle.model.changes import ModelWatch, has_global_hooks
 from treadle.sampling.beams import beam_search
 from treadle.sampling.lookahead import Lookahead
 from treadle.sampling.request import Request
@@ -82,6 +82,8 @@ class Engine:
 
     def _step(self) -> None:
         self._retire()
+        if has_global_hooks():  # these reach even a model that nobody else holds
+            self.watch_model()
         if self._watch:
             self._notice_changes(self._watch)
         self._admit()
