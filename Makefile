@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 DEMO := runs/demo
-BENCHES := startup sampling attention data serving growth training objectives context lean recipe scaling soak
+BENCHES := startup sampling scoring attention data serving growth training objectives context lean recipe scaling soak
 
 .PHONY: demo test test-slow test-oldest gpu-check bench lock
 

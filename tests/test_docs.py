@@ -42,6 +42,7 @@ def test_python_examples_run_on_a_small_model(page, model_folder, prose_file, tm
         '"openai-community/gpt2"': repr(str(model_folder)),
         '"novels/"': repr(str(prose_file)),
         "steps=100": f"steps=2, shape={SMALL_SHAPE}",
+        "steps=20": "steps=2",
         "7454, 2402": "74, 24",
     }
     for code in blocks(page, "python"):

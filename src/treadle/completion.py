@@ -27,9 +27,13 @@ class Stream:
     """An iterator over pieces of text. Once it has ended, `completion` holds the whole result."""
 
     def __init__(self, engine: Engine, request: Request, text: TextStream | None) -> None:
-        self.request, self.text, self._engine = request, text, engine
+        self.request = request
+        self.text = text
+        self._engine = engine
         self.pieces: list[str] = []  # what each token let through, and at the end what was held back
-        self._shown, self._started, self._flushed = 0, False, False
+        self._shown = 0
+        self._started = False
+        self._flushed = False
         if text:
             pieces = self.pieces  # and not `self`, so that an abandoned stream is freed at once
 

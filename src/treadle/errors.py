@@ -19,7 +19,7 @@ class RunFailed(RuntimeError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists them all."""
     known = list(known)
-    nearest = [each for each in known if each.endswith(f".{word}")] or difflib.get_close_matches(word, known, n=1)
+    nearest = [name for name in known if name.endswith(f".{word}")] or difflib.get_close_matches(word, known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 

@@ -28,7 +28,7 @@ class Repository:
 
         with self._asking():
             info: Any = hub.repo_info(self.name, revision=self.revision, repo_type=self.kind, timeout=10)
-        return replace(self, revision=info.sha), [each.rfilename for each in info.siblings or ()]
+        return replace(self, revision=info.sha), [file.rfilename for file in info.siblings or ()]
 
     def download(self, file: str) -> Path:
         import huggingface_hub as hub

@@ -50,7 +50,8 @@ class Infill:
 def load(model: str | os.PathLike[str], **options: Any) -> "LanguageModel":
     """Load a Hugging Face id or folder, or a run's folder. Options: device, precision, context, speculate."""
     settings = parse(Loading, {**options, "device": options.get("device") and str(options["device"])})
-    device, checkpoint = pick_device(settings.device), open_checkpoint(model)
+    device = pick_device(settings.device)
+    checkpoint = open_checkpoint(model)
     if settings.speculate and (device.type != "cpu" or settings.precision == "int8"):
         raise TreadleError("'speculate' needs the CPU, and weights of more than 8 bits to draft for.")
     loaded = checkpoint.load(device, settings.precision, with_context(checkpoint.config, settings.context))
@@ -106,9 +107,9 @@ class LanguageModel:
         if isinstance(text, str):
             return self.frame(self.tokenizer.encode(text, special_tokens))
         texts = _as_list(text)
-        if not all(isinstance(each, str) for each in texts):
+        if not all(isinstance(text, str) for text in texts):
             raise TreadleError(f"Expected text or a list of texts, not {text!r:.40}.")
-        return [self.encode(each, special_tokens) for each in texts]
+        return [self.encode(text, special_tokens) for text in texts]
 
     def frame(self, ids: Sequence[int]) -> list[int]:
         """A text's own ids, with what `encode` puts round them."""
@@ -154,9 +155,9 @@ class LanguageModel:
             raise TreadleError("An encoder-decoder takes both ids and decoder_ids; other models take only ids.")
         given = {"ids": _as_list(ids), **({} if decoder_ids is None else {"decoder_ids": _as_list(decoder_ids)})}
         check_ids(self.config, **given)
-        for name, each in given.items():
-            if not 0 < len(each) <= self.context:
-                raise TreadleError(f"'{name}' has {len(each)} tokens, and must have from 1 to {self.context}.")
+        for name, tokens in given.items():
+            if not 0 < len(tokens) <= self.context:
+                raise TreadleError(f"'{name}' has {len(tokens)} tokens, and must have from 1 to {self.context}.")
         *source, target = given.values()
         if not 0 <= prefix <= len(target):
             raise TreadleError(f"'prefix' is {prefix}, and must be from 0 to {len(target)}.")
@@ -210,7 +211,7 @@ class LanguageModel:
         prompts, many = _one_or_many(prompt)
         streams = [self._stream(prompt, settings) for prompt in prompts]
         finish(streams)
-        return [each.completion for each in streams] if many else streams[0].completion
+        return [stream.completion for stream in streams] if many else streams[0].completion
 
     def stream(self, prompt: Prompt = "", *, suffix: str | None = None, choice: int = 0, **options: Any) -> Stream:
         """Pieces of text as they come. Joined, they are what `generate` gives.
@@ -231,20 +232,22 @@ class LanguageModel:
 
     def infill(self, text: str, **options: Any) -> Infill:
         """Fill each <gap>. `max_tokens`, `min_tokens` and `stop` apply to each fill."""
-        settings, parts = self.sampling({**_FILL_DEFAULTS, **options}, may_search=False), text.split(GAP)
+        settings = self.sampling({**_FILL_DEFAULTS, **options}, may_search=False)
+        parts = text.split(GAP)
         if len(parts) == 1:
             raise TreadleError(f"The text has no {GAP} to fill.")
         done: list[Completion] = []
         for gap in range(len(parts) - 1):
-            finish([stream := self._stream_gap(parts, [each.tokens for each in done], settings, gap)])
+            finish([stream := self._stream_gap(parts, [fill.tokens for fill in done], settings, gap)])
             done.append(stream.completion)
             settings = replace(settings, seed=done[0].seed)
         whole = "".join(part + fill.text for part, fill in zip(parts, done, strict=False)) + parts[-1]
-        return Infill(whole, [each.text.strip(" ") for each in done], done[0].seed, done[0].sampler)
+        return Infill(whole, [fill.text.strip(" ") for fill in done], done[0].seed, done[0].sampler)
 
     def _stream_gap(self, parts: list[str], filled: list[list[int]], settings: Sampling, choice: int) -> Stream:
         """The next gap between `parts`, after those that are `filled`."""
-        tokenizer, sentinels = self.tokenizer, self.tokenizer.sentinels
+        tokenizer = self.tokenizer
+        sentinels = self.tokenizer.sentinels
         if not self.can_infill:
             raise TreadleError("This model was not trained to fill gaps. Use a T5, or train it with --objective ul2r.")
         if len(parts) - 1 > len(sentinels):

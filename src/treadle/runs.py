@@ -32,7 +32,8 @@ def step_of(checkpoint: Path) -> int:
 
 def validation_losses(run: Path) -> dict[Path, float]:
     """Of the checkpoints that were scored on the data that the run now holds out."""
-    losses, first = {}, read_json(run / RUN_FILE).get("held_out_since", 0)
+    losses = {}
+    first = read_json(run / RUN_FILE).get("held_out_since", 0)
     for path in saved_steps(run):
         with contextlib.suppress(TreadleError):  # a damaged checkpoint is not the best
             if step_of(path) >= first and isinstance(loss := read_json(path / PROGRESS_FILE).get("valid_loss"), float):

@@ -31,7 +31,7 @@ def require_unused(folder: Path) -> None:
 
 def is_writable(path: Path) -> bool:
     """Whether the folder can be written to or, if it is not there yet, made."""
-    return os.access(next(each for each in (path, *path.absolute().parents) if each.exists()), os.W_OK)
+    return os.access(next(folder for folder in (path, *path.absolute().parents) if folder.exists()), os.W_OK)
 
 
 @contextlib.contextmanager
@@ -43,8 +43,8 @@ def atomically(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         if not partial.is_symlink():
-            for each in [*partial.rglob("*"), partial]:
-                _sync(each)
+            for written in [*partial.rglob("*"), partial]:
+                _sync(written)
         partial.replace(path)
         _sync(path.parent)
     except OSError as error:

@@ -121,10 +121,12 @@ class Checkpoint:
     def _weights(self, merge_lora: bool) -> Iterator[tuple[str, Tensor]]:
         """The largest first: each exists twice while it is copied, and at the start there is room for that."""
         sizes = {name: math.prod(shape) for name, shape in self.files.shapes.items()}
-        held_name, held = None, torch.empty(0)
+        held_name = None
+        held = torch.empty(0)
         for name, place in sorted(self.places.items(), key=lambda item: (-sizes[item[1].name], item[1].name)):
             if place.name != held_name:
-                held_name, held = place.name, self.files[place.name]
+                held_name = place.name
+                held = self.files[place.name]
             if held.dtype not in DTYPES.values():
                 raise TreadleError(f"The tensor {place.name} in {self.name} is {held.dtype}, not fp32, fp16 or bf16.")
             value = place.within(held, self.config)
@@ -189,9 +191,11 @@ def _match_family(
     def place(name: str) -> Stored:
         stored = family.stored(name, config)
         spellings = (stored.name.removeprefix(family.base), stored.name, *family.copies.get(stored.name, ()))
-        return stored._replace(name=next((each for each in spellings if each in files), stored.name))
+        return stored._replace(name=next((spelling for spelling in spellings if spelling in files), stored.name))
 
-    head, embedding, unused = place("head.weight").name, place("embedding.weight").name, family.unused
+    head = place("head.weight").name
+    embedding = place("embedding.weight").name
+    unused = family.unused
     if config.tied and head in files and embedding in files:
         # Some files repeat a tied head, and some configs call a head tied that is not.
         config = replace(config, tied=torch.equal(files[head], files[embedding]))
@@ -208,7 +212,8 @@ def _match(
         stored = places[name] = place(name)
         if stored.name not in files:
             raise TreadleError(f"The tensor {stored.name} is missing from {folder}.")
-        found, expected = files.shapes[stored.name], stored.shape(tuple(parameter.shape))
+        found = files.shapes[stored.name]
+        expected = stored.shape(tuple(parameter.shape))
         if found != expected:
             raise TreadleError(
                 f"The tensor {stored.name} in {folder} has shape {found}, but the config says {expected}."

@@ -37,7 +37,8 @@ def export(
     context: int | None = None,
 ) -> Path:
     """Write `model` to `out`: a Hugging Face folder, or a GGUF file if it ends in .gguf. Adapters are merged in."""
-    out, settings = Path(out).expanduser(), parse(Loading, {"precision": precision, "context": context})
+    out = Path(out).expanduser()
+    settings = parse(Loading, {"precision": precision, "context": context})
     format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     if format not in ("hf", "gguf") or precision == "int8":
         raise TreadleError("Export takes --format hf or gguf, and --precision fp32, fp16 or bf16.")
@@ -69,7 +70,8 @@ def nearest_family(config: ModelConfig, preferred: str | None) -> Family:
     """The one that the model came from if it still fits, else the one with the fewest obstacles."""
     found = {family.name: family.obstacles(config) for family in FAMILIES.values()}
     return min(
-        FAMILIES.values(), key=lambda each: ("arch" in found[each.name], len(found[each.name]), each.name != preferred)
+        FAMILIES.values(),
+        key=lambda family: ("arch" in found[family.name], len(found[family.name]), family.name != preferred),
     )
 
 
@@ -83,7 +85,8 @@ def obstacles(config: ModelConfig, preferred: str | None, tokenizer: Tokenizer |
 
 
 def _write_hf(folder: Path, model: Transformer, family: Family, tokenizer: Tokenizer | None) -> None:
-    config, dtype = model.config, model.embedding.weight.dtype
+    config = model.config
+    dtype = model.embedding.weight.dtype
     theirs = {**family.write(config), "dtype": str(dtype).removeprefix("torch.")}
     weights: dict[str, Tensor] = dict(model.named_parameters())
     if config.tied and not family.read(theirs).tied:

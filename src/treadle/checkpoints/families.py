@@ -13,7 +13,9 @@ _PROJECTIONS = ("query", "key", "value")
 def _blocks(theirs: str, table: dict[str, Any], ours: str = "decoder") -> dict[str, Stored]:
     """A table of one block's modules, placed under the block's own name on each side."""
     entries = {name: Stored(entry) if isinstance(entry, str) else entry for name, entry in table.items()}
-    return {f"{ours}.blocks.{{}}.{name}": each._replace(name=f"{theirs}.{each.name}") for name, each in entries.items()}
+    return {
+        f"{ours}.blocks.{{}}.{name}": entry._replace(name=f"{theirs}.{entry.name}") for name, entry in entries.items()
+    }
 
 
 def _attention(pattern: str, names: tuple[str, ...], ours: str = "attention") -> dict[str, str]:
@@ -262,7 +264,7 @@ def _windows(default: int | None, switched: bool = False, by_layer: bool = False
         sliding = [not (switched and by_layer) or layer >= theirs.get("max_window_layers", 28) for layer in layers]
         if by_layer and theirs.get("layer_types"):
             sliding = [kind == "sliding_attention" for kind in theirs["layer_types"]]
-        return {"window": window, "attention": ["window" if each else "global" for each in sliding]}
+        return {"window": window, "attention": ["window" if slides else "global" for slides in sliding]}
 
     def write(config: ModelConfig) -> Json:
         used = "window" in config.attention
@@ -341,7 +343,8 @@ MIXTRAL = replace(
 
 
 def _read_qwen_experts(theirs: Json) -> Json:
-    dense, step = theirs.get("mlp_only_layers") or [], theirs.get("decoder_sparse_step", 1)
+    dense = theirs.get("mlp_only_layers") or []
+    step = theirs.get("decoder_sparse_step", 1)
     layers = [i not in dense and (i + 1) % step == 0 for i in range(min(theirs["num_hidden_layers"], 1024))]
     count = theirs.get("num_experts", theirs.get("num_local_experts", 128))
     return {"experts": {"count": count, "layers": layers, "hidden": theirs.get("moe_intermediate_size", 768)}}

@@ -141,7 +141,8 @@ def _essence(config: ModelConfig) -> Json:
     rotary = replace(config.rotary, fraction=config.rotary_width / config.head_width)
     if rotary.scaling == "none":
         rotary = Rotary(rotary.base, rotary.fraction, rotary.interleaved)
-    t5, default = config.positions == "t5", ModelConfig()
+    t5 = config.positions == "t5"
+    default = ModelConfig()
     essence = replace(
         config,
         biases=tuple(sorted(set(config.biases))),

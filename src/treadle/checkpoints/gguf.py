@@ -41,7 +41,8 @@ def gguf_obstacle(config: ModelConfig, family: str, tokenizer: Tokenizer | None)
     """Why llama.cpp would not compute the same as we do, or None."""
     if family not in _ARCHITECTURES:
         return f"only these families export to GGUF: {', '.join(_ARCHITECTURES)}; this is {family}"
-    fused, rotary = _ARCHITECTURES[family] in _FUSED, config.rotary
+    fused = _ARCHITECTURES[family] in _FUSED
+    rotary = config.rotary
     stock_yarn = (rotary.slow_turns, rotary.fast_turns) == (1, 32) and abs(
         rotary.magnitude - yarn_magnitude(rotary.factor)
     ) < 1e-6
@@ -151,9 +152,11 @@ def _splitting_rule(layout: dict[str, Any]) -> str | None:
 def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: int) -> None:
     from gguf import TokenType
 
-    layout, roles = tokenizer.layout(), tokenizer.roles
-    pieces, added = layout["model"].get("byte_fallback"), tokenizer.backend.get_added_tokens_decoder()
-    merges = [each.split(" ") if isinstance(each, str) else each for each in layout["model"]["merges"]]
+    layout = tokenizer.layout()
+    roles = tokenizer.roles
+    pieces = layout["model"].get("byte_fallback")
+    added = tokenizer.backend.get_added_tokens_decoder()
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in layout["model"]["merges"]]
     spellings = [tokenizer.spelling(token) or f"[PAD{token}]" for token in range(vocabulary)]
 
     def kind(token: int) -> int:
@@ -169,7 +172,7 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, vocabulary: int) -> N
     writer.add_token_types([kind(token) for token in range(vocabulary)])
     if pieces:  # it merges by the result's score, so an earlier merge gets a higher one
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-        writer.add_token_scores([-float(ranks.get(each, len(merges))) for each in spellings])
+        writer.add_token_scores([-float(ranks.get(spelling, len(merges))) for spelling in spellings])
         writer.add_add_space_prefix(tokenizer.spelling(tokenizer.encode("a")[0]).startswith("▁"))
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])

@@ -15,7 +15,8 @@ def with_context(config: ModelConfig, context: int | None) -> ModelConfig:
     """The config of the same model, able to take at least `context` tokens."""
     if context is None or context <= config.context:
         return config
-    rotary, stretch = config.rotary, context / config.context
+    rotary = config.rotary
+    stretch = context / config.context
     if config.positions != "rotary":
         return replace(config, context=context)
     if rotary.scaling in ("none", "dynamic"):

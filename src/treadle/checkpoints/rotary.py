@@ -17,7 +17,9 @@ def rotary_translation(base: float = 10000.0, fraction: float | None = None) -> 
         given = {**(theirs.get("rope_parameters") or {}), **(theirs.get("rope_scaling") or {})}
 
         def first(*keys: str) -> Any:
-            return next((each[key] for each in (given, theirs) for key in keys if each.get(key) is not None), None)
+            return next(
+                (source[key] for source in (given, theirs) for key in keys if source.get(key) is not None), None
+            )
 
         ours = {"base": first("rope_theta", "rotary_emb_base") or base}
         share = first("partial_rotary_factor", "rotary_pct")

@@ -47,7 +47,8 @@ class TensorFiles(Mapping[str, Tensor]):
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in paths:
             for name, shape in _shapes(path).items():
-                self._files[name], self.shapes[name] = path, shape
+                self._files[name] = path
+                self.shapes[name] = shape
         self._path: Path | None = None  # the PyTorch file that is open
         self._open: dict[str, Tensor] = {}
         self._bytes_read = 0
@@ -61,7 +62,8 @@ class TensorFiles(Mapping[str, Tensor]):
             mapped = zipfile.is_zipfile(path)
             if path != self._path or name not in self._open or (mapped and self._bytes_read > _MAPPED_BYTES):
                 self.close()
-                self._path, self._open = path, _unpickle(path)
+                self._path = path
+                self._open = _unpickle(path)
         self._bytes_read += self._open[name].nbytes
         # PyTorch's older layout cannot be mapped. It is read whole, and given up tensor by tensor.
         return self._open[name] if mapped else self._open.pop(name)
@@ -76,7 +78,9 @@ class TensorFiles(Mapping[str, Tensor]):
         return len(self._files)
 
     def close(self) -> None:
-        self._path, self._open, self._bytes_read = None, {}, 0
+        self._path = None
+        self._open = {}
+        self._bytes_read = 0
 
 
 class HeldTensors(dict[str, Tensor]):
@@ -98,7 +102,8 @@ class HeldTensors(dict[str, Tensor]):
 
 def write_tensors(path: Path, shapes: Mapping[str, Sequence[int]], tensors: Iterator[Tensor]) -> str:
     """Write fp32 tensors as safetensors, one at a time, which the library cannot. Returns the file's SHA-256."""
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, shape in shapes.items():
         start, end = end, end + 4 * math.prod(shape)
         header[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [start, end]}

@@ -48,7 +48,7 @@ def parse_assignment(text: str) -> dict[str, Any]:
         value = tomllib.loads(f"value = {spelled}")["value"]
     except tomllib.TOMLDecodeError:  # a shell has taken away the quotation marks
         is_list = spelled.startswith("[") and spelled.endswith("]")
-        value = [each.strip() for each in spelled[1:-1].split(",")] if is_list else spelled
+        value = [item.strip() for item in spelled[1:-1].split(",")] if is_list else spelled
     for key in reversed(name.strip().split(".")):
         value = {key.replace("-", "_"): value}
     return value

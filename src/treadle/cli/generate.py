@@ -124,7 +124,7 @@ def _answer_file(
     def encoded(prompt: Any) -> list[int]:
         if chat:
             return lm.encode_chat(
-                [*system, *(each for each in as_messages(prompt) if not system or each["role"] != "system")]
+                [*system, *(message for message in as_messages(prompt) if not system or message["role"] != "system")]
             )
         filled = bare_prompt(prompt)
         if options.get("special_tokens") is False or (tuned and tuned.special_tokens):
@@ -157,5 +157,5 @@ def _shown(text: str) -> str:
 def _as_json(result: Any, **more: str) -> str:
     fields = {**more, **dataclasses.asdict(result)}
     if logprobs := fields.get("logprobs"):
-        fields["logprobs"] = [each._asdict() for each in logprobs]
+        fields["logprobs"] = [logprob._asdict() for logprob in logprobs]
     return json.dumps(fields)

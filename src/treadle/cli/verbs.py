@@ -33,7 +33,9 @@ def run_eval(model: str, as_json: bool = False, tasks: str | None = None, **opti
         result = treadle.evaluate(model, **options)
         lines = [f"{name:<14}{_rounded(value)}" for name, value in result.items()]
     else:
-        loading, folder, shots = take(Loading, options), options.pop("task_folder", None), options.pop("shots", None)
+        loading = take(Loading, options)
+        folder = options.pop("task_folder", None)
+        shots = options.pop("shots", None)
         _refuse(options.keys() - {"limit"}, "--data")
         limit = parse(Evaluation, options).limit
         with needs_extra("eval"):
@@ -60,16 +62,17 @@ def run_check(model: str, as_json: bool = False, **options: Any) -> None:
     from treadle.evaluation.self_check import self_check
 
     results = []
-    for each in self_check(treadle.load(model, **options)):
-        results.append({**each._asdict(), "passed": each.passed})
+    for check in self_check(treadle.load(model, **options)):
+        results.append({**check._asdict(), "passed": check.passed})
         if not as_json:
+            verdict = "ok" if check.passed else "FAILED"
             print(
-                f"{'ok' if each.passed else 'FAILED':<8}{each.name:<46}{each.difference:.1e} (bound {each.bound:.0e})",
+                f"{verdict:<8}{check.name:<46}{check.difference:.1e} (bound {check.bound:.0e})",
                 flush=True,
             )
     if as_json:
         print(json.dumps(results))
-    if not all(each["passed"] for each in results):
+    if not all(result["passed"] for result in results):
         sys.exit(1)
 
 

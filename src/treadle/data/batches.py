@@ -27,14 +27,17 @@ class Epochs:
     """One corpus, over and over, packed and shuffled anew each time."""
 
     def __init__(self, corpus: Corpus, objective: Objective, seed: int) -> None:
-        self.corpus, self._objective, self._seed = corpus, objective, seed
+        self.corpus = corpus
+        self._objective = objective
+        self._seed = seed
         self._starts = [0]  # each epoch's first row
         self._planned = functools.lru_cache(maxsize=2)(self._plan)
 
     def rows_in(self, epochs: float) -> int:
         while len(self._starts) <= math.ceil(epochs):
             self._starts.append(self._starts[-1] + len(self._planned(len(self._starts) - 1)[1]))
-        before, after = self._starts[math.floor(epochs)], self._starts[math.ceil(epochs)]
+        before = self._starts[math.floor(epochs)]
+        after = self._starts[math.ceil(epochs)]
         return before + math.ceil(epochs % 1 * (after - before))
 
     def row(self, index: int) -> PackedSequence:
@@ -113,16 +116,18 @@ class Batch(NamedTuple):
     @staticmethod
     def of(examples: Sequence[Example], device: torch.device, before: Sequence[Example] = ()) -> "Batch":
         """`before` are the examples that come earlier in the same step, which dropout counts from."""
-        documents = [Document(len(each.ids), each.prefix) for each in examples]
-        tokens = Tokens.pack([each.ids for each in examples], documents, device, sum(len(each.ids) for each in before))
-        source = None
-        if sources := [each.source for each in examples if each.source is not None]:
-            first = sum(len(each.source) for each in before if each.source is not None)
-            source = Tokens.pack(sources, [Document(len(each), len(each)) for each in sources], device, first)
-        scored = np.concatenate(
-            [each.scored + segment.query_start for each, segment in zip(examples, tokens.segments, strict=True)]
+        documents = [Document(len(example.ids), example.prefix) for example in examples]
+        tokens = Tokens.pack(
+            [example.ids for example in examples], documents, device, sum(len(example.ids) for example in before)
         )
-        targets = np.concatenate([each.targets for each in examples])
+        source = None
+        if sources := [example.source for example in examples if example.source is not None]:
+            first = sum(len(example.source) for example in before if example.source is not None)
+            source = Tokens.pack(sources, [Document(len(source), len(source)) for source in sources], device, first)
+        scored = np.concatenate(
+            [example.scored + segment.query_start for example, segment in zip(examples, tokens.segments, strict=True)]
+        )
+        targets = np.concatenate([example.targets for example in examples])
         return Batch(
             tokens,
             source,

@@ -59,7 +59,8 @@ def fields_of(template: str) -> tuple[str, ...]:
 
 
 def fill(template: str, cells: Cells) -> Filled:
-    text, fixed = "", []
+    text = ""
+    fixed = []
     for index, part in enumerate(_FIELD.split(template)):
         if index % 2 == 0:
             fixed += [(len(text), len(text) + len(part))] if part.strip() else []

@@ -40,30 +40,35 @@ class Collator:
         if isinstance(objective, str) and objective not in MIXTURES:
             raise TreadleError(f"Unknown objective '{objective}'. {suggest(objective, MIXTURES)}")
         denoisers = MIXTURES[objective] if isinstance(objective, str) else objective
-        if not sentinels and any(each.kind != "S" for each in denoisers):
+        if not sentinels and any(denoiser.kind != "S" for denoiser in denoisers):
             raise TreadleError("Span corruption needs the ids of some 'sentinels'.")
-        if tags is None and any(each.spelled_tag for each in denoisers):
+        if tags is None and any(denoiser.spelled_tag for denoiser in denoisers):
             raise TreadleError("This mixture needs 'tags', such as {'R': id, 'S': id, 'X': id}, or {} for none.")
-        special = SpecialTokens(end, end, list(sentinels), [(tags or {}).get(each.kind) for each in denoisers])
+        special = SpecialTokens(end, end, list(sentinels), [(tags or {}).get(denoiser.kind) for denoiser in denoisers])
         self._objective = Objective(denoisers, arch, special, context=2**20)
-        self._pad, self._seed, self._calls = pad, seed, 0
+        self._pad = pad
+        self._seed = seed
+        self._calls = 0
 
     def __call__(self, texts: Sequence[Any]) -> dict[str, Tensor]:
         """Each text is a list of ids without special tokens, or a mapping with one under "input_ids"."""
         self._calls += 1
         examples = [self._example(index, text) for index, text in enumerate(texts)]
         if self._objective.arch == "encoder-decoder":
-            inputs, labels = [each.source for each in examples], [each.targets for each in examples]
+            inputs = [example.source for example in examples]
+            labels = [example.targets for example in examples]
         else:  # transformers shifts the labels itself
-            inputs = [np.append(each.ids, each.targets[-1]) for each in examples]
-            labels = [np.concatenate([np.full(each.scored[0] + 1, IGNORED), each.targets]) for each in examples]
+            inputs = [np.append(example.ids, example.targets[-1]) for example in examples]
+            labels = [
+                np.concatenate([np.full(example.scored[0] + 1, IGNORED), example.targets]) for example in examples
+            ]
         batch = {
             "input_ids": _padded(inputs, self._pad),
-            "attention_mask": _padded([np.ones_like(each) for each in inputs], 0),
+            "attention_mask": _padded([np.ones_like(ids) for ids in inputs], 0),
             "labels": _padded(labels, IGNORED),
         }
         if self._objective.arch == "prefix":
-            batch["prefix_lengths"] = torch.tensor([each.prefix for each in examples])
+            batch["prefix_lengths"] = torch.tensor([example.prefix for example in examples])
         return batch
 
     def _example(self, index: int, text: Any) -> Example:

@@ -22,7 +22,9 @@ from treadle.text.messages import Conversation, Message, conversation_of, from_j
 
 Rows = Iterable[tuple[Any, str]]  # each with where it was found
 
-DOCUMENTS, PAIRS, CONVERSATIONS = "documents", "pairs", "conversations"
+DOCUMENTS = "documents"
+PAIRS = "pairs"
+CONVERSATIONS = "conversations"
 _TEXT_COLUMNS = ("text", "content", "document", "body", "story")
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIR_COLUMNS = (
@@ -86,7 +88,7 @@ class Layout(NamedTuple):
     def flags(self) -> str:
         """How the user would ask for it."""
         names = {DOCUMENTS: ["text"], PAIRS: ["prompt", "response"], CONVERSATIONS: ["messages"]}[self.kind]
-        return " ".join(f"--{name} {shown(each)}" for name, each in zip(names, self.templates, strict=True))
+        return " ".join(f"--{name} {shown(template)}" for name, template in zip(names, self.templates, strict=True))
 
     def __str__(self) -> str:
         first = " + ".join([shown(self.templates[0]), *map(repr, self.joined)])
@@ -160,12 +162,12 @@ class Table(NamedTuple):
         else:
             layouts = [asked.with_columns_beside(names) if asked.kind == CONVERSATIONS else asked]
         unused = [name for name in names if name and not any(layout.uses(name) for layout in layouts)]
-        return Table({each: f"{each}; unused: {_listed(unused)}" if unused else str(each) for each in layouts})
+        return Table({layout: f"{layout}; unused: {_listed(unused)}" if unused else str(layout) for layout in layouts})
 
     def records(self, rows: Rows) -> Iterator[Record]:
         for row, where in rows:
             cells = cells_of(row, where)
-            layout = next((each for each in self.kinds if not each.lacks(cells)), None)
+            layout = next((kind for kind in self.kinds if not kind.lacks(cells)), None)
             if layout is None:
                 yield Record(Dropped(f"without {next(iter(self.kinds)).lacks(cells)}"), "", where)
                 continue
@@ -229,7 +231,7 @@ def _usual_layouts(names: set[str]) -> list[Layout]:
     """Those that these columns allow, with the richest kind first."""
     layouts = [Layout(CONVERSATIONS, (f"{{{name}}}",)) for name in _CHAT_COLUMNS if name in names]
     for prompt, response in PAIR_COLUMNS:
-        if {prompt, response} <= names and not any(each.uses(prompt) and each.uses(response) for each in layouts):
+        if {prompt, response} <= names and not any(layout.uses(prompt) and layout.uses(response) for layout in layouts):
             layouts.append(Layout(PAIRS, (f"{{{prompt}}}", f"{{{response}}}")).with_columns_beside(names))
     layouts += [Layout(DOCUMENTS, (f"{{{name}}}",)) for name in _TEXT_COLUMNS if name in names]
     return [layout.with_columns_beside(names) for layout in layouts]
@@ -237,7 +239,7 @@ def _usual_layouts(names: set[str]) -> list[Layout]:
 
 def _guess(shapes: list[_Shape], names: list[str]) -> list[Layout]:
     usual = _usual_layouts(set(names))
-    if not usual and len(names) == 1 and all(isinstance(each, str) for s in shapes for each in s.cells.values()):
+    if not usual and len(names) == 1 and all(isinstance(cell, str) for s in shapes for cell in s.cells.values()):
         return [Layout(DOCUMENTS, (f"{{{names[0]}}}",))]
     fitting = [[layout for layout in usual if not layout.lacks(shape.cells)] for shape in shapes]
     copies = set()
@@ -249,7 +251,7 @@ def _guess(shapes: list[_Shape], names: list[str]) -> list[Layout]:
                     f"Choose with {layouts[0].flags}, or with {other.flags}."
                 )
             copies.add(other)
-    chosen = [layout for layout in usual if layout not in copies and any(layout in each for each in fitting)]
+    chosen = [layout for layout in usual if layout not in copies and any(layout in layouts for layouts in fitting)]
     # A row without its answer is left out. But one with columns that no good row has was meant to be read somehow.
     expected = {name for shape, layouts in zip(shapes, fitting, strict=True) if layouts for name in shape.names}
     for shape, layouts in zip(shapes, fitting, strict=True):

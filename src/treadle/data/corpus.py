@@ -42,7 +42,8 @@ class FileArray:
         return (self._opened.st_size - self._offset) // self._dtype.itemsize
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        start, count = self._offset + int(span.start) * self._dtype.itemsize, int(span.stop - span.start)
+        start = self._offset + int(span.start) * self._dtype.itemsize
+        count = int(span.stop - span.start)
         try:
             with self.path.open("rb") as file:
                 values = np.fromfile(file, self._dtype, count, offset=start)
@@ -84,7 +85,8 @@ class Corpus:
     def read_pair(self, document: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The prompt, all that follows it, and which of that is scored."""
         array, start, length, prompt = self.documents[document, [ARRAY, START, LENGTH, PROMPT]]
-        ids, scored = self.read(document, 0, length), self.scored[array]
+        ids = self.read(document, 0, length)
+        scored = self.scored[array]
         assert scored is not None
         flags = scored[start + prompt : start + length].astype(bool)
         if not flags[0]:
@@ -170,7 +172,8 @@ def _add_to_keys(keys: np.ndarray, starts: np.ndarray, ends: np.ndarray, ids: np
 
 def _edges(flags: FileArray) -> tuple[np.ndarray, np.ndarray]:
     """Where runs of ones begin, and where they end."""
-    changes, last = [], 0
+    changes = []
+    last = 0
     for start, block in blocks(flags):
         is_set = (block != 0).astype(np.int8)
         changes.append(start + np.flatnonzero(np.diff(is_set, prepend=last)))

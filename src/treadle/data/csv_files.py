@@ -67,14 +67,20 @@ def _find_header(top: list[str], path: Path, how: Reading) -> _Header:
     delimiters = "\t,;|" if kind_of(path) == ".tsv" else ",;\t|"
     candidates = []
     for number, line in enumerate(top):
-        splits = [_Header(number, each, next(csv.reader([line], delimiter=each), [])) for each in delimiters]
-        candidates += sorted((each for each in splits if each.width), key=lambda each: -len(each.names))
+        splits = [
+            _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter), [])) for delimiter in delimiters
+        ]
+        candidates += sorted((split for split in splits if split.width), key=lambda candidate: -len(candidate.names))
     if not candidates:
         raise TreadleError(f"{path} has no header in its first {_HEADER_WITHIN} lines.")
     for header in candidates:
-        above = [each for each in candidates if each.skipped < header.skipped and each.delimiter == header.delimiter]
+        above = [
+            candidate
+            for candidate in candidates
+            if candidate.skipped < header.skipped and candidate.delimiter == header.delimiter
+        ]
         # One known name may be a cell of data, if a line above has as many cells.
-        is_below_a_header = header.width > 1 and any(each.width >= header.width for each in above)
+        is_below_a_header = header.width > 1 and any(row.width >= header.width for row in above)
         if known_columns(header.names, how) > is_below_a_header:
             return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
     for header in candidates:
@@ -102,7 +108,8 @@ def _quotation_marks_are_text(path: Path, how: Reading, header: _Header) -> bool
         return False
     if header.delimiter != "\t":
         return False
-    all_are_quoted, shows_quoting = True, False
+    all_are_quoted = True
+    shows_quoting = False
     for number, line in enumerate(_lines(path, how, header.skipped)):
         if line.strip() and line.count("\t") != len(header.names) - 1:
             return False

@@ -92,9 +92,9 @@ class Encoder:
         total = marked = 0
         for batch in self._in_background(records):
             total += len(batch)
-            marked += sum(each.has_markers for each in batch)
+            marked += sum(encoded.has_markers for encoded in batch)
             if 2 * marked > total:
-                where = next(each.record.where for each in batch if each.has_markers)
+                where = next(encoded.record.where for encoded in batch if encoded.has_markers)
                 raise TreadleError(
                     f"{where}: most records hold the chat template's markers, such as {self._markers[0]}. If they "
                     "are already formatted for this model, add --special-tokens. To learn the markers as ordinary "
@@ -159,7 +159,8 @@ class Encoder:
 
     def _document(self, record: Record, text: Text, ids: list[list[int]]) -> Encoded:
         """A text that is already formatted may hold the two tokens that the objective puts round it. They go."""
-        own, roles = ids[0], self._tokenizer.roles
+        own = ids[0]
+        roles = self._tokenizer.roles
         if text.follows:
             before, joined = ids
             is_clean_cut = joined[: len(before)] == before
@@ -202,7 +203,8 @@ class Encoder:
         return Encoded(record, documents, True, changes)
 
     def _with_changes(self, encoded: Encoded) -> Encoded:
-        texts, changes = encoded.record.texts, list(encoded.changes)
+        texts = encoded.record.texts
+        changes = list(encoded.changes)
         if not self._tokenizer.keeps_line_breaks and any("\n" in text.strip() for text in texts):
             changes.append("line breaks become spaces, since the tokenizer has none")
         spelt = set() if self._special_tokens else self._spelt_in_cells(encoded.record)
@@ -223,12 +225,14 @@ class Encoder:
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for record in records:
         batch.append(record)
         size += 32 + sum(map(len, record.texts))
         if size >= _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -98,7 +98,7 @@ def _named_paths(name: str, reading: Reading) -> list[Path]:
     if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
         return matches
     with_suffixes = sorted(map(Path, glob.glob(f"{glob.escape(str(path))}.*")))
-    if paired := [each for file in _paired(with_suffixes, reading) if file.columns for each in file.paths]:
+    if paired := [path for file in _paired(with_suffixes, reading) if file.columns for path in file.paths]:
         return paired
     raise TreadleError(f"There is no file or folder {name}.")
 

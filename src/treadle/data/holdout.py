@@ -37,7 +37,8 @@ def split(corpora: Sequence[Corpus], given: Sequence[Corpus], to_split: Sequence
         held.append(replace(corpus, documents=np.concatenate([records, *pieces])))
         whole = np.concatenate([whole, records[:, KEY]])
         moved += len(records)
-    training, removed = [], 0
+    training = []
+    removed = 0
     for corpus in corpora:
         is_held = np.isin(corpus.documents[:, KEY], whole)
         is_cut = np.isin(corpus.documents[:, KEY], list(passages)) & ~is_held
@@ -55,7 +56,8 @@ def _choose(documents: np.ndarray) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     is_first = np.ones(len(order), bool)
     is_first[1:] = (identities[1:] != identities[:-1]).any(axis=1)
     distinct = documents[order[is_first]]
-    lengths, is_plain = distinct[:, LENGTH], distinct[:, PROMPT] == PLAIN
+    lengths = distinct[:, LENGTH]
+    is_plain = distinct[:, PROMPT] == PLAIN
     share = min(_SHARE, _MOST_TOKENS / max(1, lengths.sum()))
     is_long = is_plain & (lengths > share * lengths.sum()) & (share * lengths >= _SHORTEST_PASSAGE)
     keys = np.unique(distinct[~is_long, KEY])  # hashes, so the first few are a random sample

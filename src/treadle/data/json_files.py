@@ -52,37 +52,46 @@ def _unwrapped(whole: dict[str, Any], path: Path, how: Reading) -> list[Any] | N
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, kind) for each in value)
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
 def _json_values(file: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
     """JSON Lines or one array, whichever the file really holds."""
-    decoder, text, at, line = json.JSONDecoder(), "", 0, 1
-    in_array, more = None, True
+    decoder = json.JSONDecoder()
+    text = ""
+    at = 0
+    line = 1
+    in_array = None
+    more = True
     while True:
         start = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
+        line = line + text.count("\n", at, start)
+        at = start
         first = text[at : at + 1]
         if first and in_array is None:
             in_array = first == "["
             at += in_array
             continue
         if first == "]" and in_array:
-            in_array, at = False, at + 1
+            in_array = False
+            at = at + 1
             continue
         try:
             row, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             if more and len(text) - at < MAX_RECORD and _may_be_incomplete(error, text):
                 chunk = file.read(max(2**18, len(text) - at))
-                text, at, more = text[at:] + chunk, 0, bool(chunk)
+                text = text[at:] + chunk
+                at = 0
+                more = bool(chunk)
                 continue
             if not first and not in_array:
                 return
             cause = getattr(error, "msg", "nested too deeply") if first else "the array is never closed"
             raise TreadleError(f"{path}, line {line}: not valid JSON ({cause.removesuffix(' at')}).") from None
         yield row, f"{path}, line {line}"
-        line, at = line + text.count("\n", at, end), end
+        line = line + text.count("\n", at, end)
+        at = end
 
 
 def _may_be_incomplete(error: Exception, text: str) -> bool:

@@ -56,7 +56,10 @@ class SpecialTokens:
 
     @staticmethod
     def of(tokenizer: Tokenizer, denoisers: Sequence[Denoiser]) -> "SpecialTokens":
-        tags = [tokenizer.backend.token_to_id(each.spelled_tag) if each.spelled_tag else None for each in denoisers]
+        tags = [
+            tokenizer.backend.token_to_id(denoiser.spelled_tag) if denoiser.spelled_tag else None
+            for denoiser in denoisers
+        ]
         roles = tokenizer.roles
         return SpecialTokens(roles.end, roles.start, tokenizer.sentinels, tags, tokenizer.opening, roles.tags.get("S"))
 
@@ -72,15 +75,17 @@ class Objective:
         context: int,
         target_context: int | None = None,
     ) -> None:
-        self.denoisers, self.arch, self.special = denoisers, arch, special
-        self.names = [each.name for each in denoisers] or ["lm"]
-        self.weights = np.array([each.weight for each in denoisers] or [1.0])
+        self.denoisers = denoisers
+        self.arch = arch
+        self.special = special
+        self.names = [denoiser.name for denoiser in denoisers] or ["lm"]
+        self.weights = np.array([denoiser.weight for denoiser in denoisers] or [1.0])
         self.weights /= self.weights.sum()
         self._heads = [self._head(tag) for tag in special.tags]
         self.pair_head = self._head(special.pair_tag)
         self.tasks = [
-            Task(SUFFIX if each.kind == "S" else SPANS, float(each.rate), float(each.mean_span), len(head))
-            for each, head in zip(denoisers, self._heads, strict=True)
+            Task(SUFFIX if denoiser.kind == "S" else SPANS, float(denoiser.rate), float(denoiser.mean_span), len(head))
+            for denoiser, head in zip(denoisers, self._heads, strict=True)
         ] or [Task(NEXT_TOKEN, 1.0, 1.0, 0)]
         self.is_mixed = len(self.tasks) > 1 or self.tasks[0].kind == SUFFIX  # whether examples differ in shape
         self.limits = Limits(context, 0, len(special.sentinels))
@@ -93,12 +98,15 @@ class Objective:
         self, text: np.ndarray, denoiser: int, rate: float, ends: bool, before: int | None, key: int
     ) -> Example:
         """`rate` is the one drawn for this example, `before` the token before the text, and `key` seeds the noise."""
-        task, special = self.tasks[denoiser]._replace(rate=rate), self.special
+        task = self.tasks[denoiser]._replace(rate=rate)
+        special = self.special
         masked, spans = lengths.masking(task, len(text), self.limits.sentinels)
         if task.kind == NEXT_TOKEN:
-            inputs, targets = np.array([special.start if before is None else before]), text
+            inputs = np.array([special.start if before is None else before])
+            targets = text
         elif task.kind == SUFFIX:
-            inputs, targets = np.concatenate([self._heads[denoiser], text[:-masked]]), text[-masked:]
+            inputs = np.concatenate([self._heads[denoiser], text[:-masked]])
+            targets = text[-masked:]
         else:
             mask = _span_mask(len(text), masked, spans, self.denoisers[denoiser].law, np.random.default_rng(key))
             kept, targets = _with_sentinels(text, mask, special.sentinels[:spans])
@@ -124,7 +132,8 @@ class Objective:
 
     def pair_lengths(self, prompt: int, scored: np.ndarray) -> tuple[int, int]:
         """How much of the prompt is kept, and of what follows. A conversation's later turns give way first."""
-        head, response = len(self.pair_head), len(scored)
+        head = len(self.pair_head)
+        response = len(scored)
         if not scored.all() and not self.limits.target_context:
             response = min(response, max(int(scored.argmin()), self.limits.context + 1 - max(1, head + prompt)))
         return lengths.pair_lengths(prompt, response, head, self.limits)
@@ -173,7 +182,8 @@ def _span_mask(length: int, masked: int, spans: int, law: SpanLaw, random: np.ra
     gaps = _divide(length - masked + 2, spans + 1, "t5", random)
     gaps[[0, -1]] -= 1
     runs = np.empty(2 * spans + 1, np.int64)
-    runs[0::2], runs[1::2] = gaps, _divide(masked, spans, law, random)
+    runs[0::2] = gaps
+    runs[1::2] = _divide(masked, spans, law, random)
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
 
 
@@ -193,7 +203,8 @@ def _divide(total: int, parts: int, law: SpanLaw, random: np.random.Generator) -
 def _with_sentinels(text: np.ndarray, mask: np.ndarray, sentinels: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """The text with a sentinel in place of each span, and the spans with the same sentinel before each."""
     first = mask & ~np.concatenate([[False], mask[:-1]])
-    inputs, places = text.copy(), np.flatnonzero(first[mask])
+    inputs = text.copy()
+    places = np.flatnonzero(first[mask])
     inputs[first] = sentinels
     targets = np.repeat(text[mask], first[mask] + 1)
     targets[places + np.arange(len(places))] = sentinels

@@ -25,7 +25,7 @@ from treadle.runtime.jit import jit
 PIECE = np.dtype(
     [("row", "i8"), ("document", "i8"), ("offset", "i8"), ("length", "i4"), ("denoiser", "i4"), ("rate", "f8")]
 )
-_DECK = 128
+_DECK = 128  # denoisers are dealt like cards, this many at a time, so that their proportions are exact
 
 
 def plan_rows(documents: np.ndarray, objective: Objective, key: int) -> np.ndarray:
@@ -70,7 +70,8 @@ def _task(tasks: np.ndarray, denoiser: int, rate: float) -> Task:
 @register_jitable
 def _deal(tasks: np.ndarray, cumulative: np.ndarray, by_shape: bool, key: int, denoisers: Any, rates: Any) -> None:
     """Fill a deck with denoisers in their exact proportions: shuffled, or from fewest targets to most."""
-    ranks, shift = np.empty(_DECK), random_word(key, 0) / 2**32
+    ranks = np.empty(_DECK)
+    shift = random_word(key, 0) / 2**32
     for card in range(_DECK):
         denoiser = 0
         while denoiser < len(tasks) - 1 and cumulative[denoiser] <= (card + shift) / _DECK:
@@ -82,9 +83,13 @@ def _deal(tasks: np.ndarray, cumulative: np.ndarray, by_shape: bool, key: int, d
         rank = target_share(_task(tasks, denoiser, rate)) + 0.1 * rank if by_shape else rank
         place = card
         while place and ranks[place - 1] > rank:
-            ranks[place], denoisers[place], rates[place] = (ranks[place - 1], denoisers[place - 1], rates[place - 1])
+            ranks[place] = ranks[place - 1]
+            denoisers[place] = denoisers[place - 1]
+            rates[place] = rates[place - 1]
             place -= 1
-        ranks[place], denoisers[place], rates[place] = rank, denoiser, rate
+        ranks[place] = rank
+        denoisers[place] = denoiser
+        rates[place] = rate
 
 
 @jit()
@@ -98,16 +103,24 @@ def _plan(
     pair_head: int,
     key: int,
 ) -> np.ndarray:
-    pieces, count = np.empty(1024, PIECE), 0
-    denoisers, rates, low, high = np.empty(_DECK, np.int64), np.empty(_DECK), 0, -1
+    pieces = np.empty(1024, PIECE)
+    count = 0
+    denoisers = np.empty(_DECK, np.int64)
+    rates = np.empty(_DECK)
+    low = 0
+    high = -1
     whole_row = (limits.context, limits.target_context, largest)
     row = used = used_targets = 0
     for document in order:
-        length, prompt, offset = documents[document, LENGTH], documents[document, PROMPT], 0
+        length = documents[document, LENGTH]
+        prompt = documents[document, PROMPT]
+        offset = 0
         while offset < length:
             room = (limits.context - used, limits.target_context - used_targets, largest)
             if prompt != PLAIN:
-                denoiser, rate, taken = PAIR, 0.0, length
+                denoiser = PAIR
+                rate = 0.0
+                taken = length
                 first, second = pair_slots(prompt, length - prompt, pair_head, limits)
                 needed = _group_slots(documents, document, pair_head, limits)
                 fits = needed[0] <= room[0] and needed[1] <= room[1]
@@ -115,15 +128,17 @@ def _plan(
                 if low > high:
                     _deal(tasks, cumulative, limits.target_context > 0, branch(key, count), denoisers, rates)
                     low, high = 0, _DECK - 1
-                # Take from the end of the deck that evens out the encoder's row and the decoder's.
+                # The deck is sorted by share of targets. Take from the end that fills whichever row is emptier.
                 card = low if used_targets * limits.context > used * limits.target_context else high
-                denoiser, rate = denoisers[card], rates[card]
-                task, left = _task(tasks, denoiser, rate), length - offset
+                denoiser = denoisers[card]
+                rate = rates[card]
+                task = _task(tasks, denoiser, rate)
+                left = length - offset
                 taken = longest_text(task, left, room, limits)
                 if count == 0 and 8 * limits.context < left:  # so that each epoch cuts a long text elsewhere
                     taken -= random_word(key, 0) % max(1, taken // 2)
                 first, second = slots(task, taken, taken == left, limits)
-                # No scraps, and a document that a row can hold is not cut.
+                # Begin a new row rather than keep a very short piece, or cut a document that a whole row could hold.
                 scrap = taken < (1 if task.kind == NEXT_TOKEN or not used else max(1, limits.context // 8))
                 needlessly_cut = used > 0 and offset == 0 and longest_text(task, left, whole_row, limits) == left
                 fits = taken == left or not (scrap or needlessly_cut)
@@ -132,12 +147,21 @@ def _plan(
             if not fits:
                 if not used:
                     return pieces[:0]
-                row, used, used_targets = row + 1, 0, 0
+                row = row + 1
+                used = 0
+                used_targets = 0
                 continue
             if count == len(pieces):
                 pieces = np.concatenate((pieces, pieces))
             piece = pieces[count]
-            piece.row, piece.document, piece.offset, piece.length = row, document, offset, taken
-            piece.denoiser, piece.rate = denoiser, rate
-            count, offset, used, used_targets = count + 1, offset + taken, used + first, used_targets + second
+            piece.row = row
+            piece.document = document
+            piece.offset = offset
+            piece.length = taken
+            piece.denoiser = denoiser
+            piece.rate = rate
+            count = count + 1
+            offset = offset + taken
+            used = used + first
+            used_targets = used_targets + second
     return pieces[:count].copy()

@@ -36,11 +36,12 @@ def padded(
         across = ops.Spans.of(decoder.segments_into(encoder), encoder.shape, ops.Pattern(), device)
     prefixes = np.array([example.prefix for example in examples])
     tokens = decoder.tokens(prefixes, sum(len(example.ids) for example in before), config.stack(), device, across)
-    scored = np.concatenate([each.scored + start for each, start in zip(examples, decoder.starts, strict=True)])
-    targets = np.concatenate([each.targets for each in examples])
+    scored = np.concatenate([example.scored + start for example, start in zip(examples, decoder.starts, strict=True)])
+    targets = np.concatenate([example.targets for example in examples])
     if device.type != "cuda":  # where the head runs uncompiled, on however many targets there are
         spare = (0, len(tokens.ids) - len(scored))
-        scored, targets = np.pad(scored, spare), np.pad(targets, spare, constant_values=ops.NO_TARGET)
+        scored = np.pad(scored, spare)
+        targets = np.pad(targets, spare, constant_values=ops.NO_TARGET)
     weights = target_weights(examples, len(targets), device)
     return Batch(tokens, source, ops.to_device(scored, device), ops.to_device(targets, device), weights)
 
@@ -49,9 +50,10 @@ class _Side:
     """An encoder's or a decoder's documents, laid out in rows. Each token of padding is a document by itself."""
 
     def __init__(self, rows: Sequence[Sequence[np.ndarray]], shape: tuple[int, int]) -> None:
-        self.shape, self._size = shape, shape[0] * shape[1]
-        self._ids = np.concatenate([each for row in rows for each in row])
-        self.lengths = np.array([len(each) for row in rows for each in row])
+        self.shape = shape
+        self._size = shape[0] * shape[1]
+        self._ids = np.concatenate([ids for row in rows for ids in row])
+        self.lengths = np.array([len(ids) for row in rows for ids in row])
         self._real = np.concatenate([i * shape[1] + np.arange(sum(map(len, row))) for i, row in enumerate(rows)])
         self.starts = self._real[self.lengths.cumsum() - self.lengths]
         self._padding = np.delete(np.arange(self._size), self._real)

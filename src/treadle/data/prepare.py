@@ -22,7 +22,8 @@ from treadle.text.files import write_tokenizer
 
 def prepare(model: str | os.PathLike[str], data: Any, out: str | os.PathLike[str], **reading: Any) -> int:
     """Write a token store for `model`, which for a preset learns a tokenizer. Returns the number of tokens."""
-    out, how = Path(out).expanduser(), parse(Reading, reading)
+    out = Path(out).expanduser()
+    how = parse(Reading, reading)
     require_unused(out)
     sources = [source.without_validation() for source in Source.open_all(as_list(data), how)]
     if not sources:

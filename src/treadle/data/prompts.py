@@ -33,7 +33,7 @@ def read_prompts(path: Path, asked: str | None, tuned: Reading | None) -> tuple[
         layout = Layout(PAIRS, (f"{{{column}}}",))
         layout = layout.with_columns_beside(names) if tuned or column != "prompt" else layout
     else:
-        columns = ", ".join(repr(each) for name in names for each in dotted_names(name, rows[0][0].get(name)))
+        columns = ", ".join(repr(dotted) for name in names for dotted in dotted_names(name, rows[0][0].get(name)))
         problem = "cannot tell which column holds the prompts" if asked is None else f"cannot find {asked!r}"
         raise TreadleError(f"{path}: {problem}. The columns are {columns:.400}. Name one with --prompt.")
     prompts = [_question(layout, cells, where) for cells, where in rows]
@@ -54,7 +54,7 @@ def _from_lines(path: Path, template: str | None, is_asked: bool) -> tuple[list[
     filled = [
         Filled(line, ((0, len(line)),)) if form.fullmatch(line) else fill(template, {field: line}) for line in lines
     ]
-    return [Pair(each, Filled("")) for each in filled], f"each line, as {template!r}"
+    return [Pair(prompt, Filled("")) for prompt in filled], f"each line, as {template!r}"
 
 
 def _usual_column(names: list[str]) -> str | None:

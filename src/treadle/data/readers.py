@@ -50,7 +50,8 @@ def read_rows(source: DataFile | Iterable[Any], how: Reading) -> Rows:
 
 def _pieces(chunks: Iterable[str], separator: str | None) -> Iterator[Text]:
     """Cut between words, where no tokenizer joins. Only text without any white space is cut elsewhere."""
-    rest, follows = "", None
+    rest = ""
+    follows = None
     for chunk in chunks:
         *whole, rest = (rest + chunk).split(separator) if separator else [rest + chunk]
         for text in whole:
@@ -96,5 +97,5 @@ def _arrow_rows(path: Path) -> Rows:
 def _without_nulls(value: Any, is_row: bool = True) -> Any:
     """Arrow gives each nested object every key that any has. A tool call must not learn those nulls."""
     if isinstance(value, Mapping):
-        return {key: _without_nulls(each, False) for key, each in value.items() if is_row or each is not None}
-    return [_without_nulls(each, False) for each in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item, False) for key, item in value.items() if is_row or item is not None}
+    return [_without_nulls(item, False) for item in value] if isinstance(value, list) else value

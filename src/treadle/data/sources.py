@@ -52,7 +52,7 @@ class Source:
 
     @staticmethod
     def open_all(data: Sequence[Any], reading: Reading, split: Split = "training") -> list["Source"]:
-        sources = [Source.open(each, reading, split) for each in data]
+        sources = [Source.open(given, reading, split) for given in data]
         refuse_unpaired([file.path for source in sources for file in source.files if not file.columns], reading)
         return sources
 

@@ -41,14 +41,18 @@ _SAME_RECORD = 128  # a flag, while a store is written: the next document is of 
 
 def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer, how: Reading) -> None:
     dtype = "<u2" if len(tokenizer) <= 2**16 else "<u4"
-    content, tally, count = hashlib.sha256(), _Tally(), 0
+    content = hashlib.sha256()
+    tally = _Tally()
+    count = 0
     with contextlib.ExitStack() as stack:
         tokens, starts, scored, flags = (
             stack.enter_context((folder / f"{name}.bin").open("wb"))
             for name in ("tokens", "documents", "scored", "flags")
         )
         for batch in Encoder(tokenizer, how).batches(records):
-            table, own_flags, pieces = [], bytearray(), [np.zeros(0, np.int64)]
+            table = []
+            own_flags = bytearray()
+            pieces = [np.zeros(0, np.int64)]
             for encoded in batch:
                 tally.add(encoded)
                 for document in encoded.documents:
@@ -132,7 +136,8 @@ class _Tally:
         self._changes: set[str] = set()  # of the record so far
 
     def add(self, encoded: Encoded) -> None:
-        summary, (content, kind, _) = self.summary, encoded.record
+        summary = self.summary
+        (content, kind, _) = encoded.record
         if isinstance(content, Dropped):
             summary.dropped[content.reason] += 1
             return
@@ -155,7 +160,9 @@ def _summary_of_format_1(corpus: Corpus, description: dict[str, Any], tokenizer:
     pairs = np.flatnonzero(corpus.is_pair)
     ending = ChatTemplate(tokenizer).prompt(Conversation([{"role": "user", "content": "a"}]))[-2:] if len(pairs) else []
     sample = pairs[:: max(1, len(pairs) // 100)]
-    are_chats = [corpus.read(each, 0, corpus.documents[each, PROMPT])[-2:].tolist() == ending for each in sample]
+    are_chats = [
+        corpus.read(document, 0, corpus.documents[document, PROMPT])[-2:].tolist() == ending for document in sample
+    ]
     kinds = {"documents in a token store": len(corpus.documents) - len(pairs), "pairs in a token store": len(pairs)}
     dropped = {"without text": description["skipped"]}
     return Summary(

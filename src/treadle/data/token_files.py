@@ -41,7 +41,8 @@ def read_token_file(path: Path, tokenizer: Tokenizer) -> Corpus:
     with reading(path):
         cuts = None
         if path.suffix.lower() == ".npz":
-            arrays, cuts = _npz(path), np.zeros(0, np.int64)
+            arrays = _npz(path)
+            cuts = np.zeros(0, np.int64)
         elif path.with_suffix(".idx").exists():
             array, cuts = _megatron(path)
             arrays = [array]
@@ -59,7 +60,8 @@ def _documents(
 ) -> np.ndarray:
     """`cuts` is None for a stream of tokens, which may have been cut anywhere."""
     separators = {tokenizer.roles.end, *tokenizer.opening, tokenizer.backend.token_to_id(END_OF_TEXT)} - {None}
-    length, found = len(array), [np.zeros(0, np.int64)]
+    length = len(array)
+    found = [np.zeros(0, np.int64)]
     for start, ids in blocks(array):
         if ids.min() < 0 or ids.max() >= len(tokenizer):
             at = int(np.flatnonzero((ids < 0) | (ids >= len(tokenizer)))[0])
@@ -82,7 +84,7 @@ def _documents(
 def _npz(path: Path) -> list[Array]:
     with np.load(path, allow_pickle=False) as archive:
         arrays = [archive[name] for name in archive.files]
-    if any(each.ndim != 1 or each.dtype.kind not in "iu" for each in arrays):
+    if any(array.ndim != 1 or array.dtype.kind not in "iu" for array in arrays):
         raise TreadleError(f"{path} must hold only one-dimensional arrays of integers.")
     return arrays
 
@@ -124,7 +126,8 @@ def _megatron(path: Path) -> tuple[FileArray, np.ndarray]:
     lengths = np.frombuffer(raw, "<i4", sequences, 34).astype(np.int64)
     offsets = np.frombuffer(raw, "<i8", sequences, 34 + 4 * sequences)
     firsts = np.frombuffer(raw, "<i8", entries, 34 + 12 * sequences)
-    size, starts = np.dtype(_MEGATRON_TYPES[code]).itemsize, np.cumsum(lengths) - lengths
+    size = np.dtype(_MEGATRON_TYPES[code]).itemsize
+    starts = np.cumsum(lengths) - lengths
     if (lengths < 0).any() or (offsets != starts * size).any() or lengths.sum() * size != path.stat().st_size:
         raise TreadleError(f"{path} does not match its index {index.name}. One of them is cut short or damaged.")
     # NeoX's merge leaves the list of documents short. There each sequence is a document.

@@ -32,7 +32,8 @@ class HarnessModel(TemplateLM):
 
     def __init__(self, lm: LanguageModel) -> None:
         super().__init__()
-        self._lm, self._device = lm, lm.engine.model.device
+        self._lm = lm
+        self._device = lm.engine.model.device
         self._across = lm.config.has_encoder
         self.backend = "seq2seq" if self._across else "causal"
         self._objective = scoring_objective("prefix-lm", lm.config.arch, lm.tokenizer, lm.context)
@@ -44,7 +45,8 @@ class HarnessModel(TemplateLM):
     @property
     def prefix_token_id(self) -> int:
         """The tokenizer's BOS, or else its end token, as in the harness's own backend. The config may differ."""
-        tokenizer, options = self._lm.tokenizer, self._lm.tokenizer.inherited.options
+        tokenizer = self._lm.tokenizer
+        options = self._lm.tokenizer.inherited.options
         has_bos = named_token(options, "bos_token") or tokenizer.opening or not options.get("eos_token")
         return tokenizer.roles.start if has_bos and not self._across else self.eot_token_id
 
@@ -66,14 +68,16 @@ class HarnessModel(TemplateLM):
         totals = []
         for request in requests:
             windows = get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, room, 1)
-            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows])
+            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in windows])
             totals.append(sum(logprob for logprob, _ in scores))
         return totals
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
         # A task with `repeats` sends the same request several times, and each must be another sample.
         repeats: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        streams = [self._stream(text, given, next(repeats[text])) for text, given in (each.args for each in requests)]
+        streams = [
+            self._stream(text, given, next(repeats[text])) for text, given in (request.args for request in requests)
+        ]
         for stream in streams:
             stream.start()
         texts = []
@@ -85,12 +89,11 @@ class HarnessModel(TemplateLM):
 
     def _example(self, context: list[int], answer: list[int]) -> Example:
         """The oldest of a long context goes, as in the harness's own backends. The objective adds the framing."""
-        context, head = self._lm.tokenizer.without_opening(context), len(self._objective.pair_head)
+        context = self._lm.tokenizer.without_opening(context)
+        head = len(self._objective.pair_head)
         if self._across:
-            context, room = (
-                context[:-1] if context[-1:] == [self.eot_token_id] else context,
-                self._lm.context - head - 1,
-            )
+            context = context[:-1] if context[-1:] == [self.eot_token_id] else context
+            room = self._lm.context - head - 1
         else:
             room = self._lm.context + 1 - head - len(answer)
         if room < 0 or len(answer) > self._lm.context:
@@ -116,7 +119,7 @@ class HarnessModel(TemplateLM):
 
 def _stops(options: dict[str, Any]) -> list[str]:
     until = options.get("until") or ()
-    return [each for each in ([until] if isinstance(until, str) else until) if each]
+    return [stop for stop in ([until] if isinstance(until, str) else until) if stop]
 
 
 def run_tasks(

@@ -50,7 +50,8 @@ def evaluate(model: str | os.PathLike[str] | LanguageModel, data: Any, **options
         raise TreadleError(f"The model is already loaded, so give '{min(loading)}' to treadle.load.")
     opened = model if isinstance(model, LanguageModel) else open_checkpoint(model)
     own = opened.tokenizer if isinstance(opened, LanguageModel) else opened.needs_tokenizer()
-    tokenizer, arch = with_template_file(own, settings.chat_template), opened.config.arch
+    tokenizer = with_template_file(own, settings.chat_template)
+    arch = opened.config.arch
     name = settings.objective or ("lm" if arch == "causal" else "prefix-lm")
     if name == "lm" and arch == "encoder-decoder":
         raise TreadleError("An encoder-decoder cannot be scored with --objective lm. Use prefix-lm or span.")
@@ -115,14 +116,15 @@ def scoring_objective(name: Any, arch: Arch, tokenizer: Tokenizer, context: int)
     """One of the plain objectives, under the tag that this model learnt for its kind."""
     denoisers = MIXTURES[name]
     special = replace(
-        SpecialTokens.of(tokenizer, denoisers), tags=[tokenizer.roles.tags.get(each.kind) for each in denoisers]
+        SpecialTokens.of(tokenizer, denoisers), tags=[tokenizer.roles.tags.get(denoiser.kind) for denoiser in denoisers]
     )
     return Objective(denoisers, arch, special, context, context if arch == "encoder-decoder" else None)
 
 
 def _examples(corpus: Corpus, objective: Objective, limit: int | None) -> Iterator[Example]:
     """Windows and their noise depend only on the tokens, never on the model."""
-    context, task = objective.limits.context, objective.tasks[0]
+    context = objective.limits.context
+    task = objective.tasks[0]
     noised = NOISED_WINDOW if context >= 256 else max(1, 3 * context // 4 - 4)
     window = noised if objective.denoisers else context
     places = (
@@ -147,10 +149,14 @@ def _examples(corpus: Corpus, objective: Objective, limit: int | None) -> Iterat
 
 
 def _measure(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int | None) -> dict[str, Any]:
-    nats, tokens, size, read = 0.0, 0, 0, 0
+    nats = 0.0
+    tokens = 0
+    size = 0
+    read = 0
     with progress("Scoring", None if limit else corpus.tokens) as show:
         for example, losses, _ in score(lm.engine.model, _examples(corpus, objective, limit)):
-            nats, tokens = nats + float(losses.sum(dtype=np.float64)), tokens + len(losses)
+            nats = nats + float(losses.sum(dtype=np.float64))
+            tokens = tokens + len(losses)
             size += int(lm.tokenizer.byte_lengths[example.targets].sum())
             read += token_count(example)
             show(read)

@@ -35,7 +35,8 @@ def predict(lm: LanguageModel, sources: Sequence[Source], objective: Objective, 
     """Answer greedily, write each answer, and return the share that match, but for the white space round them."""
     everything = (case for source in sources for case in _cases(source, lm.tokenizer, objective))
     cases = list(itertools.islice(everything, limit))
-    longest, matches = 2 * max(case.response_tokens for case in cases), 0
+    longest = 2 * max(case.response_tokens for case in cases)
+    matches = 0
     with (
         atomically(path) as partial,
         partial.open("w", encoding="utf-8") as file,
@@ -63,7 +64,9 @@ def _cases(source: Source, tokenizer: Tokenizer, objective: Objective) -> Iterat
             texts = (tokenizer.decode(prompt), tokenizer.decode(rest[: _first_reply(scored)]))
             yield _case(pair_example(corpus, objective, document), scored, *texts)
     for batch in Encoder(tokenizer, source.reading).batches(source.records() if source.texts else ()):
-        for ids, flags, opens, prompt_text, response_text in (each.documents[0] for each in batch if each.documents):
+        for ids, flags, opens, prompt_text, response_text in (
+            encoded.documents[0] for encoded in batch if encoded.documents
+        ):
             assert flags is not None
             first = int(flags.argmax())
             example = objective.pair(ids[:first], ids[first:], flags[first:], opens)

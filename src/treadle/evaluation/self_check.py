@@ -34,7 +34,8 @@ class Result(NamedTuple):
 
 def self_check(lm: LanguageModel) -> Iterator[Result]:
     """Each equality, with the largest difference found as a share of the largest value."""
-    model, config = lm.model, lm.config
+    model = lm.model
+    config = lm.config
     quantized = not isinstance(model.head_weight, Tensor)
     bound = INT8_BOUND if quantized else BOUNDS[model.dtype]
     spans = {"window": config.window, "global": 0}
@@ -42,7 +43,7 @@ def self_check(lm: LanguageModel) -> Iterator[Result]:
     length = min(lm.context, _LONGEST, reach + 2 * STEP_TOKENS + 9)
     examples = [_example(model, max(2, size), seed) for seed, size in enumerate((length, length // 2, 7))]
     with torch.no_grad():
-        alone = [_logits(model, [each]) for each in examples]
+        alone = [_logits(model, [example]) for example in examples]
         with ops.portable():
             plain = _logits(model, examples[:1])
     checks: dict[str, Callable[[], float]] = {
@@ -60,7 +61,7 @@ def self_check(lm: LanguageModel) -> Iterator[Result]:
         short = [_example(model, min(length, 24), seed) for seed in range(2)]
         yield Result(
             "recomputed gradients equal stored",
-            _difference(*(_gradients(model, short, each) for each in (1, 0))),
+            _difference(*(_gradients(model, short, share) for share in (1, 0))),
             bound,
         )
     if not quantized and model.device.type == "cpu":
@@ -84,23 +85,27 @@ def _logits(model: Transformer, examples: Sequence[Example]) -> Tensor:
 
 def _cached(model: Transformer, examples: Sequence[Example], stride: int) -> list[Tensor]:
     stepper = Stepper(model, model.new_cache())
-    if sources := [NewTokens(slot, each.source) for slot, each in enumerate(examples) if each.source is not None]:
+    if sources := [
+        NewTokens(slot, example.source) for slot, example in enumerate(examples) if example.source is not None
+    ]:
         stepper.encode(sources)
     if beginnings := [
-        NewTokens(slot, each.ids[: each.scored[0]], each.prefix) for slot, each in enumerate(examples) if each.scored[0]
+        NewTokens(slot, example.ids[: example.scored[0]], example.prefix)
+        for slot, example in enumerate(examples)
+        if example.scored[0]
     ]:
         stepper.feed(beginnings)
     logits: list[list[Tensor]] = [[] for _ in examples]
-    for done in range(0, max(len(each.scored) for each in examples), stride):
+    for done in range(0, max(len(example.scored) for example in examples), stride):
         rows = [
-            NewTokens(slot, each.targets[done : done + stride])
-            for slot, each in enumerate(examples)
-            if done < len(each.scored)
+            NewTokens(slot, example.targets[done : done + stride])
+            for slot, example in enumerate(examples)
+            if done < len(example.scored)
         ]
         results = torch.tensor(stepper.feed(rows, every_token=True)).split([len(row.ids) for row in rows])
         for row, result in zip(rows, results, strict=True):
             logits[row.slot].append(result)
-    return [torch.cat(each) for each in logits]
+    return [torch.cat(logit) for logit in logits]
 
 
 def _gradients(model: Transformer, examples: Sequence[Example], recompute: float) -> list[Tensor]:
@@ -108,9 +113,9 @@ def _gradients(model: Transformer, examples: Sequence[Example], recompute: float
     batch = Batch.of(examples, model.device)
     weights = [model.get_parameter(name) for name, spec in model.specs().items() if spec.role == "norm"]
     with contextlib.ExitStack() as undo:
-        for each in weights:
-            undo.callback(each.requires_grad_, each.requires_grad)
-            each.requires_grad_()
+        for weight in weights:
+            undo.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_()
         hidden = model(batch.tokens, batch.source, training=ForwardContext(0, recompute)).hidden
         loss, _ = ops.head_loss(hidden[batch.scored], model.head_weight, model.head.bias, batch.targets, 1.0, 64)
         return [torch.cat(torch.autograd.grad(loss, weights)).float()]

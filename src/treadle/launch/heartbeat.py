@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-STEP, SAVE, CALLBACK = "step", "save", "callback"
+STEP = "step"
+SAVE = "save"
+CALLBACK = "callback"
 _LEAST_SECONDS = 60
 _FIRST_TIME_SECONDS = 3600  # a first step may compile, a save may wait for a disk, and a callback may do anything
 
@@ -21,17 +23,20 @@ class Phase(NamedTuple):
 
 class Heartbeat:
     def __init__(self, step_timeout: float | None, send: Callable[[Phase], None] = lambda _: None) -> None:
-        self._given, self._send = step_timeout, send
+        self._given = step_timeout
+        self._send = send
         self._times: dict[str, list[float]] = {}
-        self._kind, self._began = "", 0.0
+        self._kind = ""
+        self._began = 0.0
 
     def begin(self, kind: str, step: int = 0) -> None:
         """Announce a phase. It may take ten times as long as the slowest of its kind, not counting the first."""
         now = time.monotonic()
         times = self._times.setdefault(self._kind, [])  # the first, and the slowest since
         times[1:] = [max([now - self._began, *times[1:]])]
-        slowest = {name: each[-1] for name, each in self._times.items()}
-        self._kind, self._began = kind, now
+        slowest = {name: seconds[-1] for name, seconds in self._times.items()}
+        self._kind = kind
+        self._began = now
         timeout = self._given or max(_LEAST_SECONDS, 10 * slowest.get(STEP, 0))
         if kind not in slowest or kind in (SAVE, CALLBACK):
             patience = max(timeout, _FIRST_TIME_SECONDS)

@@ -27,7 +27,7 @@ from treadle.launch.ranks import launcher_rank
 from treadle.runs import saved_steps
 
 _TICK = 0.1  # seconds
-_GRACE = 2.0  # for a frozen rank's own host to name it, before those that wait for it complain
+_GRACE = 2.0  # extra seconds, so that a frozen rank is reported by its own host and not by those waiting for it
 
 
 class _Failure(Exception):
@@ -74,7 +74,8 @@ def supervise(target: str, job: Any, out: Path, step_timeout: float | None, rest
                 if stop:
                     raise stopped_by(stop[0]) from None
                 saved = saved_steps(out)
-                failures, reached = failures + 1 if saved == reached else 1, saved
+                failures = failures + 1 if saved == reached else 1
+                reached = saved
                 if failures > restarts:
                     tried = f" It has failed {failures} times since its last checkpoint." if restarts else ""
                     raise RunFailed(f"{failure}{tried} The same command resumes.") from None
@@ -103,7 +104,8 @@ class _Attempt(contextlib.ExitStack):
         self._register({self._first.pid: rank_info.rank if rank_info else 0})
 
     def watch(self, stop: list[int]) -> Any:
-        ranks, told = self._ranks.values(), False
+        ranks = self._ranks.values()
+        told = False
         while not all(rank.ending for rank in ranks):
             began = time.monotonic()
             self._listen()
@@ -133,7 +135,9 @@ class _Attempt(contextlib.ExitStack):
                     self._connections[ready] = self._ranks[next(iter(value))]
                     ready.send(self._orders)
                 elif kind == "phase":
-                    rank.phase, rank.phases, self._quiet = value, rank.phases + 1, 0.0
+                    rank.phase = value
+                    rank.phases = rank.phases + 1
+                    self._quiet = 0.0
                 elif kind != "ranks":
                     rank.ending = (kind, value)
             except (EOFError, OSError):
@@ -150,10 +154,10 @@ class _Attempt(contextlib.ExitStack):
         self._quiet += seconds
         endings = [(rank, *rank.ending) for rank in ranks if rank.ending]
         for _, kind, value in endings:
-            if kind == "raise" and isinstance(value, Exception):  # the user's to mend
+            if kind == "raise" and isinstance(value, Exception):  # a user's mistake, which no restart would fix
                 raise value
         if any(kind == "failed" for _, kind, _ in endings):
-            time.sleep(3 * _TICK)  # it may only have noticed another's death
+            time.sleep(3 * _TICK)  # the cause may be another rank's death, which should be named
         for rank in ranks:
             status = rank.status
             if status == psutil.STATUS_ZOMBIE:

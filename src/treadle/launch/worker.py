@@ -21,7 +21,8 @@ from treadle.launch.ranks import RankInfo, launcher_rank
 def work(address: str, rank_info: RankInfo | None = None) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    rank_info, watchdog = rank_info or launcher_rank(), Client(address, "AF_UNIX")
+    rank_info = rank_info or launcher_rank()
+    watchdog = Client(address, "AF_UNIX")
     watchdog.send(("ranks", {os.getpid(): rank_info.rank if rank_info else 0}))
     target, pickled_job, step_timeout = watchdog.recv()
     threading.Thread(target=_end_with, args=(watchdog,), daemon=True).start()
@@ -50,7 +51,8 @@ def work(address: str, rank_info: RankInfo | None = None) -> None:
         is_path = isinstance(error, OSError) and error.filename
         ending = ("raise", error) if is_path else ("failed", traceback.format_exc())
     watchdog.send(ending)
-    threading.Event().wait()  # the watchdog ends all together, so that none is seen to die of another's end
+    # The watchdog ends all ranks together. If one left first, the others would report a broken connection.
+    threading.Event().wait()
 
 
 def _work_beside(index: int, address: str, first: RankInfo) -> None:

@@ -25,7 +25,7 @@ class NewTokens(NamedTuple):
 
 def is_step(documents: Sequence[Document]) -> bool:
     """Whether these few tokens make a decoding step, as against a prefill."""
-    return all(each.length <= STEP_TOKENS and not each.prefix for each in documents)
+    return all(document.length <= STEP_TOKENS and not document.prefix for document in documents)
 
 
 def _reads_in_place(q: Tensor, tokens: Tokens) -> bool:
@@ -40,7 +40,9 @@ class LayerCache:
     """
 
     def __init__(self, empty: Tensor, window: int) -> None:
-        self.keys, self.values, self.window = empty, empty, window
+        self.keys = empty
+        self.values = empty
+        self.window = window
         self.lengths = empty.new_zeros(0, dtype=torch.long)  # of each slot's source, in a cross-attention layer
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, options: ops.AttentionOptions) -> Tensor:
@@ -48,7 +50,9 @@ class LayerCache:
         if _reads_in_place(q, tokens):
             self.store(k, v, tokens)
             return ops.attend_cached(q, self.keys, self.values, tokens.slots, tokens.positions, options)
-        keys, values, seen = [], [], []
+        keys = []
+        values = []
+        seen = []
         for document, segment in zip(tokens.documents, tokens.segments, strict=True):
             first = max(0, document.position - self.window + 1)
             new = slice(segment.query_start, segment.query_start + document.length)
@@ -65,16 +69,20 @@ class LayerCache:
         if _reads_in_place(q, tokens):
             return ops.attend_cached(q, self.keys, self.values, tokens.slots, tokens.positions, options, self.lengths)
         by_slot = self.lengths.tolist()
-        lengths = [(each.slot, by_slot[each.slot]) for each in tokens.documents]
+        lengths = [(document.slot, by_slot[document.slot]) for document in tokens.documents]
         keys, values = zip(*(self._read(slot, 0, length) for slot, length in lengths), strict=True)
         segments = tokens.segments_over([Document(length, prefix=length) for _, length in lengths])
         return ops.attend(q, torch.cat(keys), torch.cat(values), segments, options)
 
     def store(self, k: Tensor, v: Tensor, tokens: Tokens) -> None:
-        slots, positions, capacity = tokens.slots, tokens.positions, self.keys.shape[2]
-        if any(each.length > capacity for each in tokens.documents):  # only the newest survive the wrap
-            newest = torch.cat([torch.arange(each.length) >= each.length - capacity for each in tokens.documents])
-            k, v, slots, positions = (each[newest.to(k.device)] for each in (k, v, slots, positions))
+        slots = tokens.slots
+        positions = tokens.positions
+        capacity = self.keys.shape[2]
+        if any(document.length > capacity for document in tokens.documents):  # only the newest survive the wrap
+            newest = torch.cat(
+                [torch.arange(document.length) >= document.length - capacity for document in tokens.documents]
+            )
+            k, v, slots, positions = (tensor[newest.to(k.device)] for tensor in (k, v, slots, positions))
         ops.store_cached(k, v, self.keys, self.values, slots, positions)
 
     def grow(self, used: Sequence[int], capacity: int) -> None:
@@ -85,18 +93,19 @@ class LayerCache:
 
         def grown(old: Tensor) -> Tensor:
             shape = (len(used), old.shape[1], min(capacity, self.window + STEP_TOKENS), old.shape[3])
-            # A page takes memory once it is touched. Beside a long slot, short ones would waste huge pages.
+            # Touching a huge page commits all 2 MB of it. A large cache is mostly empty, so it takes small pages.
             new = ops.allocate(shape, old.dtype, old.device) if shape[2] <= 1024 else old.new_empty(shape)
-            for slot, length in enumerate(min(each, old.shape[2]) for each in used[: len(old)]):
+            for slot, length in enumerate(min(kept, old.shape[2]) for kept in used[: len(old)]):
                 new[slot, :, :length] = old[slot, :, :length]
             return new
 
-        self.keys, self.values = grown(self.keys), grown(self.values)
+        self.keys = grown(self.keys)
+        self.values = grown(self.values)
         self.lengths = torch.cat([self.lengths, self.lengths.new_zeros(len(used))])[: len(used)]
 
     def copy(self, source: int, target: int, length: int) -> None:
-        for each in (self.keys, self.values):
-            each[target, :, :length] = each[source, :, :length]
+        for stored in (self.keys, self.values):
+            stored[target, :, :length] = stored[source, :, :length]
         self.lengths[target] = self.lengths[source]
 
     def _read(self, slot: int, start: int, end: int) -> tuple[Tensor, Tensor]:
@@ -109,7 +118,8 @@ class KVCache:
     """Slots of different lengths, which grow as they fill. A slot can drop its newest tokens."""
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self.device, self.context = device, config.context
+        self.device = device
+        self.context = config.context
         empty = torch.empty(0, config.kv_heads, 0, config.head_width, dtype=dtype, device=device)
         self.layers = [LayerCache(empty, ops.Pattern.of(layer).window) for layer in config.stack()]
         self.sources = [
@@ -127,10 +137,10 @@ class KVCache:
         """Make room for `rows` and count them in. The next forward pass must be over the same rows."""
         self.reserve(max(row.slot for row in rows) + 1)
         documents = [Document(len(row.ids), row.prefix, self.lengths[row.slot], row.slot) for row in rows]
-        self.reserve(0, max(each.position + each.length for each in documents))
-        for each in documents:
-            self.lengths[each.slot] += each.length
-            self._furthest[each.slot] = max(self._furthest[each.slot], self.lengths[each.slot])
+        self.reserve(0, max(document.position + document.length for document in documents))
+        for document in documents:
+            self.lengths[document.slot] += document.length
+            self._furthest[document.slot] = max(self._furthest[document.slot], self.lengths[document.slot])
         return documents
 
     def admit_sources(self, rows: Sequence[NewTokens]) -> list[Document]:
@@ -151,9 +161,11 @@ class KVCache:
             layer.grow(self._furthest + added, capacity)
         for layer in self.sources:
             layer.grow(layer.lengths.tolist()[: len(self.lengths)] + added, source_capacity)
-        # Only now, since memory may have run out on the way.
-        self.lengths, self._furthest = self.lengths + added, self._furthest + added
-        self._capacity, self._source_capacity = capacity, source_capacity
+        # The new sizes are recorded last, so that running out of memory above leaves the cache as it was.
+        self.lengths = self.lengths + added
+        self._furthest = self._furthest + added
+        self._capacity = capacity
+        self._source_capacity = source_capacity
 
     def can_rewind(self, slot: int, length: int) -> bool:
         """False where a window layer has already overwritten keys that the next token would need."""
@@ -173,7 +185,8 @@ class KVCache:
             layer.copy(source, target, self.lengths[source])
         for layer in self.sources:
             layer.copy(source, target, int(layer.lengths[source]))
-        self.lengths[target], self._furthest[target] = self.lengths[source], self._furthest[source]
+        self.lengths[target] = self.lengths[source]
+        self._furthest[target] = self._furthest[source]
 
     def _room(self, capacity: int, length: int) -> int:
         """Doubling keeps the copying in proportion to the length."""

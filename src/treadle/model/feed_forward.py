@@ -41,7 +41,7 @@ def _feed_forward(
 class Routing(NamedTuple):
     """Sums over tokens, so that they add up the same however a batch is divided."""
 
-    imbalance: Tensor  # 1 for each token of a document whose routing is even, and more if it is not
+    imbalance: Tensor  # the load-balancing loss, which is 1 for each token if routing is even
     load: Tensor  # [experts]: how many tokens each was given
 
 
@@ -65,14 +65,16 @@ class MixtureOfExperts(nn.Module):
         # Each token is repeated for each of its experts, and the copies are sorted by expert.
         by_expert = chosen.flatten().argsort(stable=True)
         picks = torch.zeros_like(probabilities).scatter(1, chosen, 1.0)
-        owners, sizes = by_expert // self.settings.active, picks.sum(0, dtype=torch.long)
-        inputs, weights = x.index_select(0, owners), gates.flatten()[by_expert, None].to(x.dtype)
+        owners = by_expert // self.settings.active
+        sizes = picks.sum(0, dtype=torch.long)
+        inputs = x.index_select(0, owners)
+        weights = gates.flatten()[by_expert, None].to(x.dtype)
         out = torch.zeros_like(x)
         if self._can_group(x):
             grouped = functools.partial(self._project, chosen.flatten()[by_expert], sizes.cumsum(0))
             out = out.index_add(0, owners, _feed_forward(self.config, grouped, inputs, training, owners) * weights)
         else:
-            shares = (each.split(sizes.tolist()) for each in (inputs, owners, weights))
+            shares = (tensor.split(sizes.tolist()) for tensor in (inputs, owners, weights))
             for expert, rows, which, gate in zip(self.experts, *shares, strict=True):
                 if training or len(rows):  # an idle expert runs too, so that it gets a gradient of zero and not none
                     out.index_add_(0, which, expert(rows, training, which) * gate)
@@ -88,12 +90,12 @@ class MixtureOfExperts(nn.Module):
     def _project(self, experts: Tensor, ends: Tensor, name: str, x: Tensor) -> Tensor:
         """What each row's own expert makes of it in the layer `name`. The rows are sorted by expert."""
         layers = [getattr(expert, name) for expert in self.experts]
-        out = ops.grouped_linear(x, [each.weight for each in layers], ends)
+        out = ops.grouped_linear(x, [layer.weight for layer in layers], ends)
         if layers[0].bias is not None:
-            out = out + torch.stack([each.bias for each in layers])[experts].to(out.dtype)
+            out = out + torch.stack([layer.bias for layer in layers])[experts].to(out.dtype)
         if layers[0].lora_down is not None:
-            low = ops.grouped_linear(x, [each.lora_down for each in layers], ends)
-            out = out + ops.grouped_linear(low, [each.lora_up for each in layers], ends)
+            low = ops.grouped_linear(x, [layer.lora_down for layer in layers], ends)
+            out = out + ops.grouped_linear(low, [layer.lora_up for layer in layers], ends)
         return out
 
 

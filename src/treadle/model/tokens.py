@@ -31,16 +31,17 @@ class Tokens:
     positions: Tensor
     slots: Tensor
     documents: Sequence[Document]
-    # Each token's place in the step's whole batch, which dropout counts by; or the first one's, if they follow on.
+    # Each token's index in the step's whole batch. Dropout is keyed on it, so that micro-batches cannot change a mask.
+    # An integer is the first token's index, and the rest follow it.
     places: int | Tensor = 0  # padding has -1
-    # Where shapes are fixed, these say what the documents would.
+    # A padded batch has no `documents`. These tensors say instead which keys each query sees.
     spans: Sequence[ops.Spans] = ()  # for each layer
-    across: ops.Spans | None = None  # into the source
+    across: ops.Spans | None = None  # for cross attention
 
     @staticmethod
     def pack(ids: Sequence[Ids], documents: Sequence[Document], device: torch.device, first: int = 0) -> "Tokens":
-        positions = [np.arange(each.position, each.position + each.length) for each in documents]
-        slots = [np.full(each.length, each.slot) for each in documents]
+        positions = [np.arange(document.position, document.position + document.length) for document in documents]
+        slots = [np.full(document.length, document.slot) for document in documents]
         columns = np.stack([np.concatenate(column) for column in (ids, positions, slots)]).astype(np.int64)
         flat_ids, flat_positions, flat_slots = ops.to_device(columns, device)
         return Tokens(flat_ids, flat_positions, flat_slots, documents, first)
@@ -60,7 +61,7 @@ class Tokens:
 
 
 def _starts(documents: Sequence[Document]) -> list[int]:
-    return list(itertools.accumulate((each.length for each in documents[:-1]), initial=0))
+    return list(itertools.accumulate((document.length for document in documents[:-1]), initial=0))
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Noise(NamedTuple):
 
     rate: float
     key: int | Tensor  # from the seed, the step, the layer and the site
-    places: int | Tensor  # each token's place in the step's whole batch; or the first one's, if they follow on
+    places: int | Tensor  # as in `Tokens`: each token's index in the step's whole batch, or only the first token's
     part: int = 0  # which of the layer's equal shares of heads or hidden units this is
 
     @property

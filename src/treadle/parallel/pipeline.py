@@ -27,7 +27,9 @@ class _Elsewhere(nn.Module):
 class Pipeline(nn.Module):
     def __init__(self, model: Transformer, split: Split, mesh: DeviceMesh) -> None:
         super().__init__()
-        self._mesh, self._stage, self._width = mesh, mesh.get_local_rank(), model.config.width
+        self._mesh = mesh
+        self._stage = mesh.get_local_rank()
+        self._width = model.config.width
         self._is_last = self._stage == split.pipeline - 1
         self._schedule: Schedule1F1B | None = None
         blocks = model.decoder.blocks
@@ -41,7 +43,7 @@ class Pipeline(nn.Module):
     def learn(self, losses: Sequence[Callable[[], Tensor]], tokens: int, device: torch.device) -> None:
         """Each of `losses` runs the model on at most `tokens`, and gives this stage's part of the loss."""
         if self._schedule is None:
-            # Messages have one shape. Their last row carries the loss so far, which comes from balancing experts.
+            # Messages between stages need one fixed shape. An extra last row carries the load-balancing loss so far.
             message = torch.empty(tokens + 1, self._width, device="meta", requires_grad=True)
             ends = (message if self._stage else torch.empty(1), message[0, :1] if self._is_last else message)
             stage = PipelineStage(self, self._stage, self._mesh.size(), device, *ends, group=self._mesh.get_group())

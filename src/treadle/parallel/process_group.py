@@ -16,7 +16,7 @@ from treadle.launch.ranks import RankInfo
 from treadle.parallel.split import AXES, Split
 
 T = TypeVar("T")
-_TIMEOUT = datetime.timedelta(days=7)  # the watchdog judges waiting; the first process may take hours to tokenise
+_TIMEOUT = datetime.timedelta(days=7)  # tokenising may take hours, and it is the watchdog that detects a hang
 _meshes: list[Any] = []  # those made since this process joined its group
 
 
@@ -68,7 +68,8 @@ class ProcessGroup(NamedTuple):
         if not wanted:
             yield
             return
-        rank_info, backends = self.rank_info, {"cpu": "gloo", device.type: dist.get_default_backend_for_device(device)}
+        rank_info = self.rank_info
+        backends = {"cpu": "gloo", device.type: dist.get_default_backend_for_device(device)}
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // rank_info.local_world_size))
         store = dist.HashStore() if rank_info.world_size == 1 else _unused_store(rank_info)
@@ -82,7 +83,7 @@ class ProcessGroup(NamedTuple):
             yield
             self.barrier()
         except BaseException:
-            if rank_info.world_size == 1:  # others might never come, so there it is left to the end of the process
+            if rank_info.world_size == 1:  # with other ranks, leaving could wait for one that has died
                 _leave()
             raise
         _leave()

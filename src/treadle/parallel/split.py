@@ -39,7 +39,7 @@ class Split(NamedTuple):
 def choose_split(processes: int, tensor: int, pipeline: int, shard: bool, config: ModelConfig, batch: int) -> Split:
     """The processes that no other split uses are data parallel."""
     if obstacle := _obstacle(processes, tensor, pipeline, config, batch):
-        divisors = [each for each in range(1, processes + 1) if processes % each == 0]
+        divisors = [number for number in range(1, processes + 1) if processes % number == 0]
         possible = [(t, p) for p in divisors for t in divisors if not _obstacle(processes, t, p, config, batch)]
         flags = [f"--tensor-parallel {t} --pipeline-parallel {p}" for t, p in possible[:6]]
         remedy = f"These would work: {'; '.join(flags)}" if flags else "Use fewer --procs, or a larger --batch"
@@ -53,7 +53,7 @@ def _obstacle(processes: int, tensor: int, pipeline: int, config: ModelConfig, b
     obstacles = {
         f"{tensor} tensor x {pipeline} pipeline does not divide them": processes % (tensor * pipeline),
         f"{config.kv_heads} key heads do not divide by {tensor}": config.kv_heads % tensor,
-        f"a hidden width of {max(hidden)} does not divide by {tensor}": any(each % tensor for each in hidden),
+        f"a hidden width of {max(hidden)} does not divide by {tensor}": any(size % tensor for size in hidden),
         "a pipeline takes no encoder-decoder": pipeline > 1 and config.encoder_layers,
         f"{config.layers} layers do not fill {pipeline} stages": config.layers < pipeline,
         f"a batch of {batch} rows leaves some of {data} data-parallel processes idle": batch < data,

@@ -18,7 +18,8 @@ from treadle.model.weights import assign
 
 def split_tensors(model: Transformer, mesh: DeviceMesh) -> None:
     """On a model that has only its shapes."""
-    part, parts = mesh.get_local_rank(), mesh.size()
+    part = mesh.get_local_rank()
+    parts = mesh.size()
     for name, spec in model.specs().items():
         if spec.split_dim is not None:
             assign(model, name, model.get_parameter(name).detach().chunk(parts, spec.split_dim)[part].contiguous())

@@ -60,7 +60,8 @@ _state = _ThreadState()
 @contextlib.contextmanager
 def arena(size: int) -> Iterator[None]:
     """Serve this thread's temporaries from up to `size` bytes. Only the pages that are used take memory."""
-    before, _state.arena = _state.arena, _Arena(size) if sys.platform == "linux" else None
+    before = _state.arena
+    _state.arena = _Arena(size) if sys.platform == "linux" else None
     try:
         yield
     finally:

@@ -122,7 +122,8 @@ def emit_half_to_float(builder: Any, bits: Any) -> Any:
     def constant(kind: Any, value: float) -> Any:
         return kind([value] * kind.count if isinstance(kind, ir.VectorType) else value)
 
-    words, reals = like(ir.IntType(32)), like(ir.FloatType())
+    words = like(ir.IntType(32))
+    reals = like(ir.FloatType())
     if "+f16c" in CPU_FEATURES or platform.machine().lower() not in ("x86_64", "amd64"):
         return builder.fpext(builder.bitcast(bits, like(ir.HalfType())), reals)
     # Without the instruction, LLVM would call a library routine that is not there. Moving the bits into

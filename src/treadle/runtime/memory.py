@@ -46,5 +46,6 @@ def _limit_files(memberships: Path, root: Path) -> Iterator[Path]:
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers in ("", "memory"):
-            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
-            yield from (root / controllers / each / name for each in (own, *own.parents))
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            yield from (root / controllers / folder / name for folder in (own, *own.parents))

@@ -17,7 +17,9 @@ from treadle.runtime.kernel import CALL_WORDS, Kernel
 
 _WORD = ir.IntType(64)
 # The counters that the threads share, each on a cache line of its own.
-_TICKETS, _FINISHED, _FAILED = 0, 16, 32
+_TICKETS = 0
+_FINISHED = 16
+_FAILED = 32
 _launching = threading.Lock()  # not all of Numba's thread pools take launches from two threads
 
 

@@ -20,13 +20,15 @@ class _Beam(NamedTuple):
 @torch.no_grad()
 def beam_search(model: Transformer, request: Request) -> None:
     """Finish `request` with the best text found. Penalties and bans apply; temperature and filters do not."""
-    options, stepper = request.options, Stepper(model, model.new_cache())
+    options = request.options
+    stepper = Stepper(model, model.new_cache())
     if len(request.window) + options.max_tokens > request.context + 1:
         raise TreadleError(f"Beam search cannot go past the context of {request.context}. Lower max_tokens.")
     stepper.cache.reserve(options.beams)
     if request.source is not None:
         stepper.encode([NewTokens(0, request.source)])
-    beams, rows = [_Beam(0.0, [], 0)], [NewTokens(0, request.window, request.prefix)]
+    beams = [_Beam(0.0, [], 0)]
+    rows = [NewTokens(0, request.window, request.prefix)]
     finished: list[_Beam] = []
     for length in range(1, options.max_tokens + 1):
         logs = torch.from_numpy(stepper.feed(rows)).log_softmax(-1).numpy()
@@ -35,9 +37,11 @@ def beam_search(model: Transformer, request: Request) -> None:
             row[:] = request.sampler.adjusted(row, np.concatenate([request.window, new]), new) + beam.score
         # Enough candidates that a full set of beams goes on even if each beam may also stop.
         scores, places = torch.from_numpy(logs).flatten().topk(min(logs.size, (1 + len(request.stops)) * options.beams))
-        going, divisor = [], length**options.length_penalty
+        going = []
+        divisor = length**options.length_penalty
         for rank, (score, place) in enumerate(zip(scores.tolist(), places.tolist(), strict=True)):
-            parent, token = beams[place // logs.shape[1]], place % logs.shape[1]
+            parent = beams[place // logs.shape[1]]
+            token = place % logs.shape[1]
             if token not in request.stops and length < options.max_tokens:
                 going.append(_Beam(score, [*parent.tokens, token], parent.slot))
             elif rank < options.beams:

@@ -23,7 +23,9 @@ def default_sampler(generation: Mapping[str, Any], one_answer: bool, may_search:
         given = {ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None}
         return {name: value for name, value in given.items() if value != getattr(Sampling, name)}
 
-    sampled, random, search = generation.get("do_sample"), said(_RANDOM), said(_SEARCH)
+    sampled = generation.get("do_sample")
+    random = said(_RANDOM)
+    search = said(_SEARCH)
     if sampled is None and (random.keys() - {"top_k"}):
         sampled = True
     if sampled:

@@ -17,7 +17,7 @@ from treadle.sampling.stepper import Stepper, as_array, uncached_hidden
 
 MAX_RUNNING = 16
 _PREFILL_TOKENS = 1024  # prompt tokens read in one step, which bounds the activations
-_PREFILL_BESIDE_STREAMS = 128  # and while others wait for their next token
+_PREFILL_BESIDE_STREAMS = 128  # fewer are read while other requests wait for their next token
 
 
 class Engine:
@@ -94,12 +94,12 @@ class Engine:
             elif request.cache_is_stale:
                 self._cache.rewind(request.slot, 0)
                 request.cache_is_stale = False
-        rows = {each: self._unread(each) for each in self._running if each.options.cache}
-        for request in [each for each in rows if each.is_scoring]:
+        rows = {request: self._unread(request) for request in self._running if request.options.cache}
+        for request in [row for row in rows if row.is_scoring]:
             self._score(request, rows.pop(request))
-        steps = {each: row for each, row in rows.items() if len(row.ids) <= STEP_TOKENS and not row.prefix}
-        budget = _PREFILL_BESIDE_STREAMS if any(each.tokens for each in steps) else _PREFILL_TOKENS
-        self._prefill({each: row for each, row in rows.items() if each not in steps}, budget)
+        steps = {request: row for request, row in rows.items() if len(row.ids) <= STEP_TOKENS and not row.prefix}
+        budget = _PREFILL_BESIDE_STREAMS if any(step.tokens for step in steps) else _PREFILL_TOKENS
+        self._prefill({request: row for request, row in rows.items() if request not in steps}, budget)
         # A request's first token is never made to wait for a draft.
         decoding = steps and all(len(row.ids) == 1 and request.tokens for request, row in steps.items())
         # Guessing ahead would show hooks tokens that never become part of the text.
@@ -157,6 +157,6 @@ class Engine:
                     request.advance(logits)
 
     def _retire(self) -> None:
-        for request in [each for each in self._running if each.finish_reason]:
+        for request in [request for request in self._running if request.finish_reason]:
             self._running.remove(request)
             self._slots.release(request)

@@ -61,7 +61,7 @@ def exclude_top_choices(logits: np.ndarray, threshold: float) -> np.ndarray:
 
 
 def _weights(logits: np.ndarray) -> np.ndarray:
-    """Chances, in units of the best one. Those under e^-80 count as that, since denormals are slow."""
+    """Probabilities, as shares of the largest. Those under e^-80 count as that, since denormals are slow."""
     weights = logits - logits.max()
     return np.exp(np.maximum(weights, -80, out=weights), out=weights)
 

@@ -17,7 +17,7 @@ from treadle.model import NewTokens
 from treadle.sampling.request import Request
 from treadle.sampling.stepper import Stepper
 
-_WORTH_GUESSING = 0.75  # of the steps must be guessed right, since a wrong guess costs a whole step
+_WORTH_GUESSING = 0.75  # the least share of right guesses that pays, since a wrong one costs a whole step
 
 
 class _Step(NamedTuple):
@@ -28,18 +28,23 @@ class _Step(NamedTuple):
 
 class Lookahead:
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._hits = stepper, 1.0
+        self._stepper = stepper
+        self._hits = 1.0
         self._ahead: tuple[list[tuple[Request, int]], _Step] | None = None
 
     def step(self, requests: Sequence[Request]) -> None:
         """Add a token to each request. The cache lacks only its last one."""
-        cache, device = self._stepper.cache, self._stepper.model.device
-        ahead, self._ahead = self._ahead, None
+        cache = self._stepper.cache
+        device = self._stepper.model.device
+        ahead = self._ahead
+        self._ahead = None
         if ahead and ahead[0] == _standing(requests):
             cache.admit([NewTokens(request.slot, request.window[-1:]) for request in requests])
             now = ahead[1]
         else:
-            now = self._launch(requests, ops.to_device(np.array([each.window[-1] for each in requests]), device), 0)
+            now = self._launch(
+                requests, ops.to_device(np.array([request.window[-1] for request in requests]), device), 0
+            )
         following = None
         if self._hits >= _WORTH_GUESSING and all(request.room > 1 for request in requests):
             following = self._launch(requests, now.guesses, 1)

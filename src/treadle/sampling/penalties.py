@@ -35,7 +35,8 @@ def penalize_sequences(logits: np.ndarray, history: np.ndarray, options: Samplin
     history = history[-min(options.dry_range, len(history)) :]
     broken = np.flatnonzero(np.isin(history, breakers))
     since_breaker = len(history) - 1 - (broken[-1] if len(broken) else -1)
-    allowed, base = options.dry_allowed_length, options.dry_base
+    allowed = options.dry_allowed_length
+    base = options.dry_base
     growth = int(64 / math.log(base)) if base > 1 else 0  # further growth would overflow
     lengths = _repeat_lengths(history, min(since_breaker, allowed + growth))
     longest = np.zeros(len(logits), np.int32)
@@ -50,7 +51,8 @@ def ban_repeated_ngrams(logits: np.ndarray, history: np.ndarray, size: int) -> N
 
 def _repeat_lengths(history: np.ndarray, limit: int) -> np.ndarray:
     """For each place, how many of the tokens just before it equal the text's last ones, up to `limit`."""
-    lengths, alive = np.zeros(len(history), np.int32), np.arange(len(history))
+    lengths = np.zeros(len(history), np.int32)
+    alive = np.arange(len(history))
     for back in range(1, min(limit, len(history)) + 1):
         alive = alive[alive >= back]
         alive = alive[history[alive - back] == history[-back]]

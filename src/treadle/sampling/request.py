@@ -35,7 +35,8 @@ class Request:
     ) -> None:
         """`prompt` is the input: an encoder's, or a decoder's prefix. The output has `begun` already."""
         check_ids(config, logit_bias=options.logit_bias or (), banned_tokens=options.banned_tokens)
-        self.options, self.context = options, context
+        self.options = options
+        self.context = context
         self.stops = frozenset(token for token in stops if token < config.vocabulary)
         self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
         self.tokens: list[int] = []
@@ -73,7 +74,8 @@ class Request:
         """Ask for the log-probabilities of the prompt too, from its second token on."""
         if self.source is not None or self.prefix:
             raise TreadleError("Only a causal model gives log-probabilities for its prompt.")
-        self.prompt_logprobs, self.finish_reason = [], None
+        self.prompt_logprobs = []
+        self.finish_reason = None
 
     @property
     def is_scoring(self) -> bool:
@@ -94,9 +96,7 @@ class Request:
         """The token that would follow the text and then `drafted`."""
         if not drafted:
             return self.sampler.choose(logits, self.window, self._generated)
-        return self.sampler.choose(
-            logits, *(np.concatenate([each, drafted]) for each in (self.window, self._generated))
-        )
+        return self.sampler.choose(logits, *(np.concatenate([ids, drafted]) for ids in (self.window, self._generated)))
 
     def advance(self, logits: np.ndarray) -> int | None:
         """Choose the next token and add it. None if the text has ended."""
@@ -106,7 +106,8 @@ class Request:
         try:
             token = self.choose(logits)
         except TreadleError as error:  # which must not disturb the other requests
-            self.error, self.finish_reason = error, "error"
+            self.error = error
+            self.finish_reason = "error"
             return None
         if token in self.stops:
             self.finish_reason = "stop"
@@ -118,7 +119,7 @@ class Request:
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
-        self.window, self._generated = (np.concatenate([each, (token,)]) for each in (self.window, self._generated))
+        self.window, self._generated = (np.concatenate([ids, (token,)]) for ids in (self.window, self._generated))
         if self.on_token(token):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.options.max_tokens:
@@ -161,5 +162,7 @@ def _logprobs(logits: np.ndarray, token: int, count: int) -> TokenLogprobs:
     logs = logits - logits.max()
     logs -= np.log(np.exp(logs).sum())
     count = min(count, len(logs))
-    leaders = sorted(np.argpartition(-logs, count - 1)[:count].tolist(), key=lambda each: -logs[each]) if count else []
-    return TokenLogprobs(float(logs[token]), {each: float(logs[each]) for each in leaders})
+    leaders = (
+        sorted(np.argpartition(-logs, count - 1)[:count].tolist(), key=lambda leader: -logs[leader]) if count else []
+    )
+    return TokenLogprobs(float(logs[token]), {leader: float(logs[leader]) for leader in leaders})

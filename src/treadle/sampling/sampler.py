@@ -31,22 +31,29 @@ _GREEDY_BELOW = 1e-6  # a smaller temperature would overflow the logits
 class Sampler:
     def __init__(self, options: Sampling, key: int, stops: Collection[int], breakers: Collection[int]) -> None:
         """`key` seeds this text's noise. `breakers` are the tokens that end a DRY repeat."""
-        self._options, self._key = options, key
-        self._stops, self._breakers = np.array(list(stops), int), np.array(list(breakers), int)
+        self._options = options
+        self._key = key
+        self._stops = np.array(list(stops), int)
+        self._breakers = np.array(list(breakers), int)
         self._banned = np.array(options.banned_tokens, int)
         bias = options.logit_bias or {}
-        self._biased, self._biases = np.array(list(bias), int), np.clip(list(bias.values()), -1e30, 1e30)
+        self._biased = np.array(list(bias), int)
+        self._biases = np.clip(list(bias.values()), -1e30, 1e30)
         stages = [*options.order, *(stage for stage in DEFAULT_ORDER if stage not in options.order)]
-        self._stages = [each for each in stages if each not in _FILTERS or getattr(options, each) != _FILTERS[each][1]]
+        self._stages = [
+            stage for stage in stages if stage not in _FILTERS or getattr(options, stage) != _FILTERS[stage][1]
+        ]
 
     def choose(self, logits: np.ndarray, history: np.ndarray, generated: np.ndarray) -> int:
         """`history` is the text within the context, and `generated` is all that is new."""
-        options, key = self._options, branch(self._key, len(generated))
+        options = self._options
+        key = branch(self._key, len(generated))
         if options.temperature < _GREEDY_BELOW:
             scores = self.adjusted(logits, history, generated)
             _require_a_choice(scores)
             return int(scores.argmax())
-        scores, ids = self._constrained(logits, history, len(generated)), None
+        scores = self._constrained(logits, history, len(generated))
+        ids = None
         for stage in self._stages:
             keep = None
             if stage == "penalties":
@@ -61,7 +68,8 @@ class Sampler:
                 keep = filters.exclude_top_choices(scores, options.xtc_threshold)
             if keep is not None:
                 kept = np.flatnonzero(keep)
-                scores, ids = scores[kept], kept if ids is None else ids[kept]
+                scores = scores[kept]
+                ids = kept if ids is None else ids[kept]
         _require_a_choice(scores)
         return _draw(scores, _EVERY_TOKEN if ids is None else ids, key)
 
@@ -92,7 +100,8 @@ class Sampler:
     def _penalized(
         self, scores: np.ndarray, history: np.ndarray, generated: np.ndarray, ids: np.ndarray | None, vocabulary: int
     ) -> np.ndarray:
-        options, row = self._options, scores
+        options = self._options
+        row = scores
         if ids is not None:  # penalties index by token, so the survivors go back to their places
             row = np.zeros(vocabulary, np.float32)
             row[ids] = scores
@@ -116,15 +125,17 @@ def _require_a_choice(scores: np.ndarray) -> None:
 @jit(nogil=True)
 def _draw(scores: np.ndarray, ids: np.ndarray, key: int) -> int:
     """The token with the highest score plus Gumbel noise. Without `ids`, tokens are the indices."""
-    chosen, best = -1, -math.inf
+    chosen = -1
+    best = -math.inf
     for index, score in enumerate(scores):
         token = ids[index] if len(ids) else index
         tail = (random_word(key, token) + 0.5) / 2**32
-        # To win it needs tail < e^-gap. A series for e^gap turns most tokens away without a logarithm.
+        # A token can win only if tail * e^gap < 1. A short series for e^gap rules most out without a logarithm.
         gap = best - score
         if gap > 0 and tail * (1 + gap * (1 + gap * (0.5 + gap / 6))) > 1:
             continue
         noisy = score - math.log(-math.log1p(-tail))
         if noisy > best:
-            chosen, best = token, noisy
+            chosen = token
+            best = noisy
     return chosen

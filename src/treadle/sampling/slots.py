@@ -33,18 +33,19 @@ class Slots:
     def take(self, request: Request, reuse: bool) -> bool:
         """Give it a slot that holds as much of its beginning as any does. True if its source is there too."""
         self.expect(1)
-        held = {**self._idle, **{slot: _contents(each) for slot, each in self._running.items()}}
+        held = {**self._idle, **{slot: _contents(request) for slot, request in self._running.items()}}
         reusable = {slot: self._reusable(slot, contents, request) for slot, contents in held.items()}
         best = max(reusable, key=reusable.__getitem__)
         length = reusable[best] if reuse else -1
-        # A slot of which little would be kept is better copied, and left for its own story.
+        # Taking over a slot throws the rest of it away. If that is more than half, copy its beginning and leave it be.
         worth_taking = best in self._idle and 2 * length >= self._cache.lengths[best]
         slot = best if worth_taking else next(iter(self._idle))
         if length >= 0 and slot != best:
             self._cache.copy(best, slot)
         self._cache.rewind(slot, max(length, 0))
         del self._idle[slot]
-        self._running[slot], request.slot = request, slot
+        self._running[slot] = request
+        request.slot = slot
         return length >= 0
 
     def release(self, request: Request) -> None:
@@ -53,7 +54,8 @@ class Slots:
 
     def forget(self) -> None:
         """Free every slot, and trust none of their contents."""
-        self._running, self._idle = {}, dict.fromkeys(range(len(self._cache.lengths)), _EMPTY)
+        self._running = {}
+        self._idle = dict.fromkeys(range(len(self._cache.lengths)), _EMPTY)
 
     def _reusable(self, slot: int, contents: _Contents, request: Request) -> int:
         """How many of the slot's tokens the request can keep, or -1 if not even its source is of use."""

@@ -30,19 +30,25 @@ def can_draft_for(model: Transformer) -> bool:
 
 class Speculator:
     def __init__(self, target: Stepper, forced: bool) -> None:
-        self._target, self._forced = target, forced
+        self._target = target
+        self._forced = forced
         self._draft: Stepper | None = None
-        self._accepted, self._tried = 9.5, 10.0  # a fading record, begun with what is usual
+        # Decaying counts of drafted tokens, which start from a typical acceptance rate.
+        self._accepted = 9.5
+        self._tried = 10.0
         model = target.model
         self._bytes_per_weight = model.head_weight.element_size()
-        self._weight_bytes = sum(each.nbytes for each in model.parameters())
+        self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._pays = not model.config.experts.count and self._weight_bytes >= _WORTH_DRAFTING
 
     def draft_length(self, requests: Sequence[Request]) -> int:
         """The length that promises the most tokens for the time, which may be 0."""
         longest = min(_LONGEST_DRAFT, *(request.room - 1 for request in requests))
         if self._draft is None and not self._forced:
-            if not self._pays or max(each.options.max_tokens - len(each.tokens) for each in requests) < _WORTH_BUILDING:
+            if (
+                not self._pays
+                or max(request.options.max_tokens - len(request.tokens) for request in requests) < _WORTH_BUILDING
+            ):
                 return 0
             self._pays = available_memory() > 2 * self._weight_bytes / self._bytes_per_weight
             if not self._pays:
@@ -93,7 +99,8 @@ class Speculator:
 
     def _record(self, accepted: float, tried: float) -> None:
         fade = 0.99**tried
-        self._accepted, self._tried = self._accepted * fade + accepted, self._tried * fade + tried
+        self._accepted = self._accepted * fade + accepted
+        self._tried = self._tried * fade + tried
 
 
 def _pass_time(rows: int, bytes_per_weight: int) -> float:

@@ -18,7 +18,8 @@ _GRAPH_ROWS = 64
 
 class Stepper:
     def __init__(self, model: Transformer, cache: KVCache) -> None:
-        self.model, self.cache = model, cache
+        self.model = model
+        self.cache = cache
         self.may_replay = not any(map(runs_other_code, model.modules()))  # a replay would skip hooks
         self._recordable = model.device.type == "cpu"
         self._recorded_version = -1
@@ -34,13 +35,13 @@ class Stepper:
             ids = ops.to_device(np.array([row.ids[0] for row in rows]), self.model.device)
             return as_array(self.launch([row.slot for row in rows], ids))
         documents = self.cache.admit(rows)
-        count = sum(each.length for each in documents)
+        count = sum(document.length for document in documents)
         every_token = every_token or count == len(rows)
         if count <= _GRAPH_ROWS and is_step(documents) and self._has_kernel_graph():
             self._inputs[:, :count] = np.array(
                 [
-                    (token, each.position + offset, each.slot)
-                    for row, each in zip(rows, documents, strict=True)
+                    (token, document.position + offset, document.slot)
+                    for row, document in zip(rows, documents, strict=True)
                     for offset, token in enumerate(row.ids)
                 ]
             ).T
@@ -53,19 +54,20 @@ class Stepper:
             tokens = Tokens.pack([row.ids for row in rows], documents, self.model.device)
             hidden = self.model(tokens, cache=self.cache).hidden
         if not every_token:
-            hidden = hidden[np.cumsum([each.length for each in documents]) - 1]
+            hidden = hidden[np.cumsum([document.length for document in documents]) - 1]
         return as_array(self.model.logits(hidden))
 
     def launch(self, slots: Sequence[int], ids: Tensor) -> Tensor:
         """Add to each slot a token that is on the device, and leave its logits there. The host does not wait."""
         documents = self.cache.admit([NewTokens(slot, [0]) for slot in slots])
-        where = ops.to_device(np.array([[each.position for each in documents], slots]), ids.device)
+        where = ops.to_device(np.array([[document.position for document in documents], slots]), ids.device)
         inputs = torch.cat([ids[None], where])
         # Experts cannot be recorded, since the tokens decide which weights are read.
         if not ids.is_cuda or not self.may_replay or self.model.config.experts.count:
             return self.step(inputs)
         if self._recorded_version != self.cache.version:
-            self._cuda_graphs, self._recorded_version = CudaGraphs(), self.cache.version
+            self._cuda_graphs = CudaGraphs()
+            self._recorded_version = self.cache.version
         return self._cuda_graphs.run(self.step, inputs)
 
     def step(self, inputs: Tensor) -> Tensor:

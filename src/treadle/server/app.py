@@ -91,9 +91,10 @@ def create_app(lm: LanguageModel, name: str, settings: Serving) -> FastAPI:
 
     app.add_exception_handler(TreadleError, refuse)
     app.add_exception_handler(HTTPException, refuse)
-    origins = [each.rstrip("/").lower() for each in settings.allow_origin]
+    origins = [origin.rstrip("/").lower() for origin in settings.allow_origin]
     cors: dict[str, Any] = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "allow_private_network": True}
-    # The last is met first. A browser's preflight carries no key, and it can read a 401 only through CORS.
+    # A request meets the last of these first. CORS must come before the key check, since a browser's preflight
+    # carries no key, and since a page can read a 401 only if it has CORS headers.
     app.add_middleware(Guard, refusal=functools.partial(without_key, settings.key, _PUBLIC))
     app.add_middleware(CORSMiddleware, allow_origins=origins, **cors)
     app.add_middleware(Guard, refusal=functools.partial(from_elsewhere, [settings.host, *settings.allow_host], origins))

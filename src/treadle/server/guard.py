@@ -12,7 +12,8 @@ from treadle.settings.serving import is_address
 
 class Guard:
     def __init__(self, app: ASGIApp, refusal: Callable[[Headers, str], Refusal | None]) -> None:
-        self._app, self._refusal = app, refusal
+        self._app = app
+        self._refusal = refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope), scope["path"]) if scope["type"] == "http" else None
@@ -20,7 +21,8 @@ class Guard:
 
 
 def from_elsewhere(hosts: Collection[str], origins: Collection[str], headers: Headers, _: str) -> Refusal | None:
-    host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+    host = headers.get("host", "").lower()
+    origin = headers.get("origin", "").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     # A hostile site can point its own name at this machine, but it cannot own an address.
     if name not in ("localhost", *map(str.lower, hosts)) and not is_address(name):

@@ -16,7 +16,8 @@ from treadle.server.wire import Body, error_content, event_stream, json_response
 from treadle.server.worker import MAX_QUEUED, Generation, Worker
 
 # Clients switch their features on by these numbers: streaming, memory, DRY and XTC.
-_API_VERSION, _KOBOLDCPP_VERSION = "1.2.5", "1.76"
+_API_VERSION = "1.2.5"
+_KOBOLDCPP_VERSION = "1.76"
 _DEFAULTS = {
     "temperature": 0.7,
     "top_p": 0.92,
@@ -55,11 +56,12 @@ def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> API
     async def start(request: Request, most: int) -> tuple[Generation, bool]:
         """The generation, and whether a stop string stays in its text."""
         body = await read_body(request)
-        owner, keeps_stop = _owner(request, body), not body.typed("trim_stop", bool, True)
+        owner = _owner(request, body)
+        keeps_stop = not body.typed("trim_stop", bool, True)
         worker.require_room(1)
         generation = worker.start(await run_in_threadpool(_streams, lm, body, body.count("n", 1, 1, most)), request)
         recent[generation] = owner
-        for old in [each for each in recent if not each.reported][:-MAX_QUEUED]:
+        for old in [earlier for earlier in recent if not earlier.reported][:-MAX_QUEUED]:
             del recent[old]
         return generation, keeps_stop
 
@@ -67,7 +69,9 @@ def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> API
         """By its genkey. Without one, only if there is no doubt which of this client's it is."""
         owner = _owner(request, await read_body(request))
         found = [
-            generation for generation, each in recent.items() if each == owner and (owner[1] or generation.reported)
+            generation
+            for generation, its_owner in recent.items()
+            if its_owner == owner and (owner[1] or generation.reported)
         ]
         return found[-1] if found and (owner[1] or len(found) == 1) else None
 
@@ -77,10 +81,10 @@ def routes(lm: LanguageModel, name: str, worker: Worker, protected: bool) -> API
         await generation.wait()
         results = [
             {
-                "text": each.completion.text + _stop_met(each) * keeps_stop,
-                "finish_reason": each.completion.finish_reason,
+                "text": stream.completion.text + _stop_met(stream) * keeps_stop,
+                "finish_reason": stream.completion.finish_reason,
             }
-            for each in generation.streams
+            for stream in generation.streams
         ]
         return json_response({"results": results})
 
@@ -123,7 +127,9 @@ def _streams(lm: LanguageModel, body: Body, count: int) -> list[Stream]:
     across = lm.config.has_encoder
     length = min(body.count("max_length", 180), context if across else context // 2, MAX_TOKENS)
     settings = sampling_options(Body({**body, "max_length": length}), lm, _DEFAULTS)
-    tokenizer, memory, prompt = lm.tokenizer, body.typed("memory", str, ""), body.typed("prompt", str)
+    tokenizer = lm.tokenizer
+    memory = body.typed("memory", str, "")
+    prompt = body.typed("prompt", str)
     room = max(1, context - length * (not across) - len(tokenizer.frame([], "S", across)))
     ids = tokenizer.encode(memory + prompt, settings.special_tokens)
     if len(ids) > room:

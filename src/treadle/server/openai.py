@@ -25,7 +25,8 @@ Json = dict[str, Any]
 
 
 def routes(lm: LanguageModel, name: str, worker: Worker) -> APIRouter:
-    router, started = APIRouter(prefix="/v1"), int(time.time())
+    router = APIRouter(prefix="/v1")
+    started = int(time.time())
 
     model: Json = {"id": name, "object": "model", "created": started, "owned_by": "treadle"}
     model |= {"context": lm.context, "can_infill": lm.can_infill}
@@ -40,10 +41,8 @@ def routes(lm: LanguageModel, name: str, worker: Worker) -> APIRouter:
 
     async def answer(request: Request, kind: Callable[[LanguageModel, Body], _Completions]) -> Response:
         body = await read_body(request)
-        streamed, wants_usage = (
-            body.typed("stream", bool),
-            body.typed("stream_options", dict, {}).get("include_usage"),
-        )
+        streamed = body.typed("stream", bool)
+        wants_usage = body.typed("stream_options", dict, {}).get("include_usage")
         worker.require_room(1)
         reply = await run_in_threadpool(kind, lm, body)  # tokenising a long prompt must not hold up the others
         generation = worker.start(reply.streams, request)
@@ -56,10 +55,12 @@ def routes(lm: LanguageModel, name: str, worker: Worker) -> APIRouter:
         if streamed:
             return event_stream(_events(generation, reply, head, bool(wants_usage)))
         await generation.wait()
-        results = [each.completion for each in reply.streams]
-        wholes = [Update(i, each.text, range(len(each.tokens)), each.finish_reason) for i, each in enumerate(results)]
+        results = [stream.completion for stream in reply.streams]
+        wholes = [
+            Update(i, result.text, range(len(result.tokens)), result.finish_reason) for i, result in enumerate(results)
+        ]
         return json_response(
-            {**head, "choices": [reply.choice(each, False) for each in wholes], "usage": reply.usage()}
+            {**head, "choices": [reply.choice(whole, False) for whole in wholes], "usage": reply.usage()}
         )
 
     @router.post("/completions")
@@ -79,7 +80,7 @@ async def _events(generation: Generation, reply: "_Completions", head: Json, wit
 
     try:
         async for updates in generation.updates():
-            yield "".join(event({**head, "choices": [reply.choice(each, True)]}) for each in updates)
+            yield "".join(event({**head, "choices": [reply.choice(update, True)]}) for update in updates)
     except TreadleError as error:
         yield event(error_content("/v1", error))
         return
@@ -92,9 +93,11 @@ class _Completions:
     objects = ("text_completion", "text_completion")  # whole, and streamed
 
     def __init__(self, lm: LanguageModel, body: Body) -> None:
-        self._lm, self._echo = lm, body.typed("echo", bool)
+        self._lm = lm
+        self._echo = body.typed("echo", bool)
         self._n = body.count("n", 1, 1, MAX_CHOICES)
-        self._prompts, suffix = self._read_prompts(body), body.typed("suffix", str) or None
+        self._prompts = self._read_prompts(body)
+        suffix = body.typed("suffix", str) or None
         if len(self._prompts) * self._n > MAX_CHOICES:
             raise TreadleError(f"'n' times the number of prompts is over the limit of {MAX_CHOICES}.")
         if body.get("best_of") == self._n:
@@ -109,28 +112,28 @@ class _Completions:
         ):
             raise TreadleError("'prompt' and 'suffix' are far longer than the context.")
         inputs = [
-            lm.encode(each, settings.special_tokens) if isinstance(each, str) and suffix is None else each
-            for each in self._prompts
+            lm.encode(prompt, settings.special_tokens) if isinstance(prompt, str) and suffix is None else prompt
+            for prompt in self._prompts
         ]
         pairs = itertools.product(inputs, range(self._n))
         self.streams: list[Stream] = [
             lm.stream(prompt, suffix=suffix, choice=choice, **options) for prompt, choice in pairs
         ]
-        self._inputs = [each.request.source or each.request.window.tolist() for each in self.streams]
+        self._inputs = [stream.request.source or stream.request.window.tolist() for stream in self.streams]
         self._offsets: dict[int, int] = {}  # the characters reported so far, of each sample that has begun
         for stream in self.streams if self._echo and options["logprobs"] is not None else ():
             stream.request.score_prompt()
 
     def usage(self) -> Json:
-        read, written = (
-            sum(map(len, self._inputs[:: self._n])),
-            sum(len(each.request.tokens) for each in self.streams),
-        )
+        read = sum(map(len, self._inputs[:: self._n]))
+        written = sum(len(stream.request.tokens) for stream in self.streams)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
     def choice(self, update: Update, streamed: bool) -> Json:
-        index, request = update.choice, self.streams[update.choice].request
-        is_first, prompt = index not in self._offsets, self._prompts[index // self._n]
+        index = update.choice
+        request = self.streams[update.choice].request
+        is_first = index not in self._offsets
+        prompt = self._prompts[index // self._n]
         echoed = (prompt if isinstance(prompt, str) else self._lm.decode(prompt)) if self._echo and is_first else ""
         scored: list[tuple[int, str, TokenLogprobs | None]] = []
         if is_first and request.prompt_logprobs is not None:
@@ -150,9 +153,9 @@ class _Completions:
     def _read_prompts(self, body: Body) -> list[Any]:
         prompt = body.typed("prompt", str | list)
         prompts = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
-        for each in prompts:
-            if not isinstance(each, str) and not (
-                isinstance(each, list) and each and all(type(token) is int for token in each)
+        for item in prompts:
+            if not isinstance(item, str) and not (
+                isinstance(item, list) and item and all(type(token) is int for token in item)
             ):
                 raise TreadleError("'prompt' must be text, a list of token ids, or a list of either.")
         return prompts
@@ -172,8 +175,8 @@ class _Completions:
 
         return {
             "tokens": [self._spelled(token) for token, _, _ in scored],
-            "token_logprobs": [each and each.logprob for _, _, each in scored],
-            "top_logprobs": [each and leaders(each) for _, _, each in scored],
+            "token_logprobs": [scores and scores.logprob for _, _, scores in scored],
+            "top_logprobs": [scores and leaders(scores) for _, _, scores in scored],
             "text_offset": list(itertools.accumulate((len(text) for _, text, _ in scored), initial=start))[:-1],
         }
 
@@ -193,7 +196,7 @@ class _Chat(_Completions):
     def _read_prompts(self, body: Body) -> list[Any]:
         if not (messages := body.typed("messages", list)):
             raise TreadleError("'messages' must be a list of messages, each with a role and a content.")
-        return [self._lm.encode_chat([_plain_message(each) for each in messages])]
+        return [self._lm.encode_chat([_plain_message(message) for message in messages])]
 
     def _defaults(self, suffix: str | None) -> Json:
         used = 0 if self._lm.config.has_encoder else len(self._prompts[0])
@@ -213,11 +216,11 @@ class _Chat(_Completions):
         return {
             "content": [
                 {
-                    **entry(token, each.logprob),
-                    "top_logprobs": list(itertools.starmap(entry, each.alternatives.items())),
+                    **entry(token, scores.logprob),
+                    "top_logprobs": list(itertools.starmap(entry, scores.alternatives.items())),
                 }
-                for token, _, each in scored
-                if each
+                for token, _, scores in scored
+                if scores
             ]
         }
 
@@ -225,7 +228,8 @@ class _Chat(_Completions):
 def _plain_message(message: Any) -> Any:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise TreadleError(f"Each of 'messages' needs a role and a content, unlike {message!r:.60}.")
-    role, content = message["role"], message.get("content")
+    role = message["role"]
+    content = message.get("content")
     if role not in ("system", "developer", "user", "assistant") or message.get("tool_calls"):
         raise TreadleError(f"'messages' may be from system, user or assistant, without tools; not {role!r:.40}.")
     if isinstance(content, list):

@@ -69,16 +69,19 @@ def sampling_options(body: Body, lm: LanguageModel, sampler: Mapping[str, Any] =
     _refuse_what_is_lacking(body)
     given = Body({name: value for name, value in body.items() if name not in ("logprobs", *_LACKING)})
     given.update(_from_kobold_conventions(given, lm))
-    options, spelled = dict(defaults), {}
+    options = dict(defaults)
+    spelled = {}
     for name, value in sorted(given.items(), key=lambda item: item[0] in _OURS):  # our names win
         if (ours := _ALIASES.get(name, name)) in _OURS and (value not in (None, []) or ours == "dry_breakers"):
-            options[ours], spelled[ours] = value, name
+            options[ours] = value
+            spelled[ours] = name
     penalties = {name: given[name] for name in _PENALTIES if name in given}
     checked = {
-        name: _checked({"repetition_penalty": each}, {"repetition_penalty": name}) for name, each in penalties.items()
+        name: _checked({"repetition_penalty": penalty}, {"repetition_penalty": name})
+        for name, penalty in penalties.items()
     }
     if checked:
-        options["repetition_penalty"] = max(each.repetition_penalty for each in checked.values())
+        options["repetition_penalty"] = max(sampling.repetition_penalty for sampling in checked.values())
     _checked(options, spelled)
     settings = lm.sampling(options if options.keys().isdisjoint(SAMPLER_SETTINGS) else {**sampler, **options}, False)
     if settings.max_tokens > MAX_TOKENS:
@@ -129,12 +132,12 @@ def _from_kobold_conventions(body: Body, lm: LanguageModel) -> dict[str, Any]:
         with contextlib.suppress(ValueError, RecursionError):
             changed["dry_sequence_breakers"] = json.loads(breakers or "[]")
     for name in ("banned_tokens", "banned_strings"):
-        if (banned := body.typed(name, list)) and all(isinstance(each, str) for each in banned):
+        if (banned := body.typed(name, list)) and all(isinstance(item, str) for item in banned):
             changed[name] = _tokens_to_ban(name, banned, lm)
     if order := body.typed("sampler_order", list):
-        if not all(type(each) is int for each in order) or sorted(order) not in ([*range(6)], [*range(7)]):
+        if not all(type(number) is int for number in order) or sorted(order) not in ([*range(6)], [*range(7)]):
             raise TreadleError("'sampler_order' must hold each of the numbers 0 to 6 once.")
-        changed["order"] = [stage for each in [6] * (len(order) == 6) + order for stage in _KOBOLD_STAGES[each]]
+        changed["order"] = [stage for number in [6] * (len(order) == 6) + order for stage in _KOBOLD_STAGES[number]]
     return changed
 
 

@@ -44,7 +44,8 @@ class Body(dict[str, Any]):
 
 
 async def read_body(request: Request) -> Body:
-    raw, too_large = bytearray(), Refusal(413, f"The body is over the limit of {MAX_BODY // 2**20} MiB.")
+    raw = bytearray()
+    too_large = Refusal(413, f"The body is over the limit of {MAX_BODY // 2**20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY:
         raise too_large
     try:

@@ -42,7 +42,7 @@ class Generation:
         while going:
             if isinstance(news := await self.inbox.get(), Exception):
                 raise news
-            going -= sum(each.finish_reason is not None for each in news)
+            going -= sum(update.finish_reason is not None for update in news)
             yield news
 
     async def wait(self) -> None:
@@ -60,7 +60,8 @@ class Generation:
                 return stream.request.error
             ended = stream.has_ended()
             if ended or len(stream.pieces) > start:
-                tokens, self.reported[choice] = range(start, len(stream.request.tokens)), len(stream.pieces)
+                tokens = range(start, len(stream.request.tokens))
+                self.reported[choice] = len(stream.pieces)
                 news.append(
                     Update(
                         choice, "".join(stream.pieces[start:]), tokens, stream.request.finish_reason if ended else None
@@ -75,7 +76,8 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._generations: list[Generation] = []
-        self._changed, self._closing = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._closing = False
         self._watchers: set[asyncio.Task[None]] = set()
 
     @property

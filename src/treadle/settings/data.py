@@ -22,7 +22,7 @@ class Reading(Settings):
     encoding: str | None = setting(None, "of text files that are not UTF-8, nor UTF-16 with a BOM")
 
     def __post_init__(self) -> None:
-        kinds = [each for each in (self.prompt, self.text, self.messages) if each is not None]
+        kinds = [column for column in (self.prompt, self.text, self.messages) if column is not None]
         if (self.prompt is None) != (self.response is None) or len(kinds) > 1:
             raise TreadleError(
                 "Give both --prompt and --response for pairs, or only --text for plain documents, "
@@ -40,7 +40,7 @@ class Reading(Settings):
 
     @property
     def names_columns(self) -> bool:
-        return any(each is not None for each in (self.prompt, self.text, self.messages))
+        return any(column is not None for column in (self.prompt, self.text, self.messages))
 
 
 def as_list(data: Any) -> list[Any]:

@@ -65,7 +65,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     """The dotted names whose values differ, each with both values."""
     found = {}
     for key in {**old, **new}:
-        before, after = old.get(key), new.get(key)
+        before = old.get(key)
+        after = new.get(key)
         if isinstance(before, Mapping) and isinstance(after, Mapping):
             found.update({f"{key}.{name}": pair for name, pair in differences(before, after).items()})
         elif before != after:

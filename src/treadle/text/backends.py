@@ -11,7 +11,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from treadle.errors import TreadleError
 from treadle.text.tokenizer import SENTINEL, Roles, Tokenizer
 
-END_OF_TEXT, PAD = "<|endoftext|>", "<|pad|>"
+END_OF_TEXT = "<|endoftext|>"
+PAD = "<|pad|>"
 # The class that transformers takes where tokenizer_config.json names none.
 _CLASS_OF_FAMILY = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gptj"), "GPT2Tokenizer"),
@@ -126,13 +127,13 @@ def _from_sentencepiece(path: Path, sentinels: int) -> tokenizers.Tokenizer:
     proto = schema.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise TreadleError(f"{path} is not a unigram model, as T5's is. Put a tokenizer.json beside it.")
-    pieces = [(each.piece, each.score) for each in proto.pieces]
-    special = [each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN)]
+    pieces = [(piece.piece, piece.score) for piece in proto.pieces]
+    special = [piece.piece for piece in proto.pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)]
     # T5 counts its sentinels down from the end. mT5 has them among its pieces, after a word mark.
     marked = {f"▁{SENTINEL.format(i)}": SENTINEL.format(i) for i in range(100)}
     own = [marked[piece] for piece, _ in pieces if piece in marked]
     added = [] if own else [SENTINEL.format(i) for i in reversed(range(sentinels))]
-    pieces = [(marked.get(piece, piece), score) for piece, score in pieces] + [(each, 0.0) for each in added]
+    pieces = [(marked.get(piece, piece), score) for piece, score in pieces] + [(piece, 0.0) for piece in added]
     fallback = proto.trainer_spec.byte_fallback
     backend = tokenizers.Tokenizer(models.Unigram(pieces, proto.trainer_spec.unk_id, fallback))
     if table := proto.normalizer_spec.precompiled_charsmap:

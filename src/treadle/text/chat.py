@@ -54,12 +54,13 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._quotes = not special_tokens
         self.source = own_template(tokenizer) or _BOS * bool(tokenizer.opening) + PLAIN_TEMPLATE
-        options, roles = tokenizer.inherited.options, tokenizer.roles
+        options = tokenizer.inherited.options
+        roles = tokenizer.roles
         named = {key: named_token(options, key) for key in options if re.fullmatch("(?!add_).*_token", key)}
         self._variables = {"bos_token": tokenizer.spelling(roles.start), "eos_token": tokenizer.spelling(roles.end)}
         self._variables |= {key: spelling or "" for key, spelling in named.items()}
         listed = options.get("chat_template")
-        by_name = {each["name"]: each["template"] for each in listed} if isinstance(listed, list) else {}
+        by_name = {entry["name"]: entry["template"] for entry in listed} if isinstance(listed, list) else {}
         self._tool_source = (
             by_name.get("tool_use", self.source) if by_name.get("default") == self.source else self.source
         )
@@ -73,7 +74,10 @@ class ChatTemplate:
         messages = conversation.messages
         if len(messages) > MAX_MESSAGES:
             raise TreadleError(f"The conversation has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}.")
-        if any(is_learnt(each) and "tool_calls" in each for each in messages) and not self._keeps["tool calls"]:
+        if (
+            any(is_learnt(message) and "tool_calls" in message for message in messages)
+            and not self._keeps["tool calls"]
+        ):
             raise TreadleError(
                 "The model's chat template has no place for tool calls, so it would learn an empty reply. "
                 "Give one that has with --chat-template."
@@ -87,16 +91,16 @@ class ChatTemplate:
                     renderings.append(_Rendering(text, turn))
                 renderings[-1].first = turn
                 renderings[-1].replies.append((start, len(text)))
-        return [self._example(each, messages) for each in reversed(renderings)]
+        return [self._example(rendering, messages) for rendering in reversed(renderings)]
 
     def omissions(self, conversation: Conversation) -> list[str]:
         """What the conversation has, but the template passes over."""
         messages = conversation.messages
         present = {
-            "system messages": any(each["role"] == "system" for each in messages),
-            "reasoning": any("reasoning_content" in each for each in messages),
+            "system messages": any(message["role"] == "system" for message in messages),
+            "reasoning": any("reasoning_content" in message for message in messages),
             "tools": conversation.tools,
-            "tool results": any(each["role"] == "tool" for each in messages),
+            "tool results": any(message["role"] == "tool" for message in messages),
         }
         return [name for name, found in present.items() if found and not self._keeps[name]]
 
@@ -108,7 +112,7 @@ class ChatTemplate:
         spellings = self._tokenizer.special_spellings
         closing = re.search(f"(?:{spellings.pattern})+", after_reply)  # one special token, or a few together
         by_spelling = {spelling: token for token, spelling in self._tokenizer.special_tokens.items()}
-        ids = [by_spelling[each] for each in spellings.findall(closing[0])] if closing else []
+        ids = [by_spelling[spelling] for spelling in spellings.findall(closing[0])] if closing else []
         return (*stops, *ids[:1]) if set(stops).isdisjoint(ids) else stops
 
     @functools.cached_property
@@ -123,7 +127,7 @@ class ChatTemplate:
             prompt = self._render(conversation._replace(messages=messages[:turn]), generation_prompt=True)
             whole = self._render(conversation._replace(messages=messages[: turn + 1]))
         except TreadleError:
-            if any(each["role"] == "user" for each in messages[:turn]):
+            if any(message["role"] == "user" for message in messages[:turn]):
                 raise
             return None  # a greeting, which this template cannot prompt for
         # Some generation prompts go further than the reply does, as DeepSeek-R1's opens a think block.
@@ -153,11 +157,13 @@ class ChatTemplate:
 
     def _prepared(self, conversation: Conversation) -> Conversation:
         messages = [
-            {**each, "tool_calls": [self._call(call) for call in each["tool_calls"]]} if "tool_calls" in each else each
-            for each in conversation.messages
+            {**message, "tool_calls": [self._call(call) for call in message["tool_calls"]]}
+            if "tool_calls" in message
+            else message
+            for message in conversation.messages
         ]
         try:
-            return Conversation(*(self._quoted(each) for each in conversation._replace(messages=messages)))
+            return Conversation(*(self._quoted(part) for part in conversation._replace(messages=messages)))
         except RecursionError:
             raise TreadleError("The conversation is nested too deeply.") from None
 
@@ -172,9 +178,9 @@ class ChatTemplate:
 
     def _quoted(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._quoted(key): self._quoted(each) for key, each in value.items()}
+            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._quoted(each) for each in value]
+            return [self._quoted(item) for item in value]
         if not isinstance(value, str):
             return value
         text = value.replace(_QUOTE, "\ufffd")
@@ -212,7 +218,8 @@ class ChatTemplate:
             call = {"id": "abcdefghi", "type": "function", "function": {"name": "probe_call", "arguments": arguments}}
             return self._probe(_USER, {"role": "assistant", "tool_calls": [call]}, result, _ASSISTANT, tools=tools)
 
-        as_text, as_mapping = with_call(json.dumps(arguments)), with_call(arguments)
+        as_text = with_call(json.dumps(arguments))
+        as_mapping = with_call(arguments)
         return {
             "system messages": "probe_system" in self._probe({"role": "system", "content": "probe_system"}, _USER),
             "reasoning": "probe_thought" in self._probe(_USER, {**_ASSISTANT, "reasoning": "probe_thought"}),

@@ -89,7 +89,8 @@ def named_token(options: Mapping[str, Any], key: str) -> str | None:
 
 
 def _options(tokenizer: Tokenizer, closed: bool, context: int | None) -> dict[str, Any]:
-    roles, inherited = tokenizer.roles, tokenizer.inherited
+    roles = tokenizer.roles
+    inherited = tokenizer.inherited
     options = dict(inherited.options)
     name = options.get("tokenizer_class") or tokenizer_class(options, inherited.config.get("model_type"))
     options["tokenizer_class"] = name or "PreTrainedTokenizerFast"
@@ -108,13 +109,14 @@ def _options(tokenizer: Tokenizer, closed: bool, context: int | None) -> dict[st
     if roles.chat_template and roles.chat_template != _default_template(options.get("chat_template")):
         options["chat_template"] = roles.chat_template
     added = tokenizer.layout()["added_tokens"]
-    options["added_tokens_decoder"] = {str(each.pop("id")): each for each in added}
+    options["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
     ours = {key: value for key, value in dataclasses.asdict(roles).items() if key in (*_TAUGHT, "start", "stops")}
     return {**options, "treadle": {**ours, "config": inherited.config}}
 
 
 def _backend_to_save(tokenizer: Tokenizer, closed: bool) -> tokenizers.Tokenizer:
-    backend, steps = tokenizer.backend, tokenizer.inherited.steps
+    backend = tokenizer.backend
+    steps = tokenizer.inherited.steps
     framing = tokenizer.frame([], closed=closed)
     frames_otherwise = backend.encode("").ids != framing
     if steps or frames_otherwise:
@@ -132,18 +134,18 @@ def _backend_to_save(tokenizer: Tokenizer, closed: bool) -> tokenizers.Tokenizer
 def _add_declared_tokens(backend: tokenizers.Tokenizer, options: Mapping[str, Any], added: Mapping[str, int]) -> None:
     """The config files may add tokens to the vocabulary, and call others special."""
     declared = {token: {"content": content} for content, token in added.items()}
-    declared |= {int(token): each for token, each in options.get("added_tokens_decoder", {}).items()}
+    declared |= {int(token): details for token, details in options.get("added_tokens_decoder", {}).items()}
     for _, token in sorted(declared.items()):
         if backend.token_to_id(token["content"]) is None:
             backend.add_tokens([tokenizers.AddedToken(**token)])
     special = [named_token(options, key) for key in _NAMED_TOKENS]
-    special += [each["content"] for each in declared.values() if each.get("special")]
-    special += [each for each in options.get("additional_special_tokens") or () if isinstance(each, str)]
+    special += [token["content"] for token in declared.values() if token.get("special")]
+    special += [token for token in options.get("additional_special_tokens") or () if isinstance(token, str)]
     if not named_token(options, "eos_token"):
         special += [END_OF_TEXT, "</s>"]
-    known = {each.content for each in backend.get_added_tokens_decoder().values() if each.special}
+    known = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     backend.add_special_tokens(
-        [each for each in special if each and each not in known and backend.token_to_id(each) is not None]
+        [token for token in special if token and token not in known and backend.token_to_id(token) is not None]
     )
 
 
@@ -155,7 +157,7 @@ def _standard_roles(
         named = backend.token_to_id(named_token(options, key) or "")
         numbered = config.get(f"{key}_id")
         found = [named, *(numbered if isinstance(numbered, list) else [numbered])]
-        return [each for each in found if each is not None and 0 <= each < backend.get_vocab_size()]
+        return [token for token in found if token is not None and 0 <= token < backend.get_vocab_size()]
 
     usual = [token for name in (END_OF_TEXT, "</s>") if (token := backend.token_to_id(name)) is not None]
     stops = list(dict.fromkeys(ids("eos_token"))) or usual[:1]
@@ -180,5 +182,5 @@ def _checked(roles: Roles, backend: tokenizers.Tokenizer, folder: Path) -> Roles
 def _default_template(templates: Any) -> str | None:
     """tokenizer_config.json holds one template, or a list of named ones."""
     if isinstance(templates, list):
-        return next((each["template"] for each in templates if each["name"] == "default"), None)
+        return next((template["template"] for template in templates if template["name"] == "default"), None)
     return templates

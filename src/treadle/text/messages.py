@@ -36,7 +36,7 @@ def conversation_of(messages: Any, tools: Any = None, template_options: Any = No
     if not isinstance(options := from_json(template_options or {}, "the template's options"), Mapping):
         raise TreadleError(f"Expected the template's options by name, not {options!r:.60}.")
     return Conversation(
-        [_message(each) for each in messages], [_wrapped(each) for each in tools or ()] or None, options
+        [_message(message) for message in messages], [_wrapped(tool) for tool in tools or ()] or None, options
     )
 
 
@@ -79,7 +79,8 @@ def _parts(content: Any) -> dict[str, list[str]]:
     """The content's texts, by their kind."""
     found: dict[str, list[str]] = {"text": [], "reasoning": [], "tool_call": []}
     for part in content if isinstance(content, list) else [content]:
-        kind, text = "text", part
+        kind = "text"
+        text = part
         if isinstance(part, Mapping):
             kind = "reasoning" if part.get("type") == "thinking" else str(part.get("type", "text"))
             text = next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)

@@ -24,7 +24,8 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     try:
         template = _compiled(source)
         _deadline.set(time.thread_time() + MAX_SECONDS)
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         for piece in template.generate(variables):
             pieces.append(piece)
             size += len(piece)
@@ -54,9 +55,9 @@ def _size(value: Any) -> int:
 
 def _check_call(name: str, arguments: list[Any]) -> None:
     """Refuse beforehand the calls whose results can be far larger than their arguments."""
-    texts = [each for each in arguments if isinstance(each, str)]
+    texts = [argument for argument in arguments if isinstance(argument, str)]
     if name in ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"):
-        width = max((each for each in arguments if isinstance(each, int)), default=0)
+        width = max((argument for argument in arguments if isinstance(argument, int)), default=0)
         _check(width * (1 + sum(text.count("\n") + text.count("\t") for text in texts)))
     elif name == "replace" and len(texts) == 3:
         _check(texts[0].count(texts[1]) * len(texts[2]))

@@ -38,7 +38,8 @@ class TextStream:
         text = self._pending_text()
         if text.endswith("\ufffd"):
             return ""
-        self._settled, self._pending = self._pending, []
+        self._settled = self._pending
+        self._pending = []
         return self._release(text)
 
     def finish(self) -> str:

@@ -66,7 +66,7 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str], special_tokens: bool = False) -> list[list[int]]:
         backend = self.backend if special_tokens else self._literal
         with _valid_unicode():
-            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_mixed(self, text: str, is_literal: Callable[[int, int], bool]) -> tuple[list[int], list[int]]:
         """Encode text from two authors: a template, whose spellings are special tokens, and users' text within it.
@@ -87,7 +87,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], special_tokens: bool = False) -> str:
         """Special tokens are left out unless asked for."""
-        return self.backend.decode([int(each) for each in ids], skip_special_tokens=not special_tokens)
+        return self.backend.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
 
     def spelling(self, token: int) -> str:
         # For an added token, the library's own answer is normalised, and may have gained a word mark.
@@ -109,7 +109,7 @@ class Tokenizer:
         """A copy with at least that many sentinels. `tags`, if given, replace the modes; each takes its first."""
         backend = self.backend
         wanted = [*(SENTINEL.format(i) for i in range(sentinels)), *(tag for _, tag in tags or ())]
-        if missing := [each for each in wanted if backend.token_to_id(each) is None]:
+        if missing := [spelling for spelling in wanted if backend.token_to_id(spelling) is None]:
             backend = tokenizers.Tokenizer.from_str(backend.to_str())
             backend.add_special_tokens(missing)
         ids = self.roles.tags if tags is None else {mode: _id_of(backend, tag) for mode, tag in reversed(tags)}
@@ -137,7 +137,7 @@ class Tokenizer:
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
-        return {token: each.content for token, each in self._added.items() if each.special}
+        return {token: added.content for token, added in self._added.items() if added.special}
 
     @functools.cached_property
     def special_spellings(self) -> re.Pattern[str]:
@@ -240,7 +240,7 @@ def _valid_unicode() -> Iterator[None]:
 
 
 def _vocabulary(layout: dict[str, Any]) -> list[Any]:
-    added = [(each["id"], each["content"]) for each in layout["added_tokens"] if not each["special"]]
+    added = [(token["id"], token["content"]) for token in layout["added_tokens"] if not token["special"]]
     return [[layout["model"].get(key) for key in ("vocab", "merges")], added]
 
 

@@ -11,18 +11,22 @@ from treadle.settings.model import Layer, ModelConfig
 
 def training_flops(config: ModelConfig, examples: Sequence[Example]) -> int:
     """Attention counts the pairs that are visible. A sparse layout counts as global attention."""
-    inner, kv = config.heads * config.head_width, config.kv_heads * config.head_width
-    lengths, prefixes, targets = np.array([(len(each.ids), each.prefix, len(each.targets)) for each in examples]).T
+    inner = config.heads * config.head_width
+    kv = config.kv_heads * config.head_width
+    lengths, prefixes, targets = np.array(
+        [(len(example.ids), example.prefix, len(example.targets)) for example in examples]
+    ).T
     total = int(targets.sum()) * config.width * config.vocabulary + _stack(config, config.stack(), lengths, prefixes)
     if config.encoder_layers:
-        sources = np.array([len(each.source) for each in examples if each.source is not None])
+        sources = np.array([len(example.source) for example in examples if example.source is not None])
         across = config.width * (inner * lengths + kv * sources) + inner * lengths * sources
         total += _stack(config, config.stack(encoder=True), sources, sources) + 2 * config.layers * int(across.sum())
     return 6 * total
 
 
 def _stack(config: ModelConfig, layers: list[Layer], lengths: np.ndarray, prefixes: np.ndarray) -> int:
-    inner, kv = config.heads * config.head_width, config.kv_heads * config.head_width
+    inner = config.heads * config.head_width
+    kv = config.kv_heads * config.head_width
     positions = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
     windows = [Pattern.of(layer).window for layer in layers]
     pairs = {}

@@ -13,7 +13,8 @@ from treadle.model.weights import fresh_lora, fresh_values
 from treadle.parallel.sharded_model import ShardedModel
 from treadle.training.plan.workload import Workload
 
-_MOST_TOKENS, _MOST_DOCUMENTS = 2**22, 2**12
+_MOST_TOKENS = 2**22
+_MOST_DOCUMENTS = 2**12
 
 
 def initial_values(workload: Workload, sharded: ShardedModel) -> Iterator[tuple[str, Tensor]]:
@@ -39,7 +40,9 @@ def cooccurrence_embeddings(corpus: Corpus, noise: Tensor) -> Tensor:
     a random projection (Kanerva et al., 2000) of how much likelier than chance each token is to follow this one, and to
     come before it. `noise` [vocabulary, width] supplies the randomness. Rows have a root mean square of 1.
     """
-    ids, vocabulary, noise = _sample(corpus), len(noise), F.normalize(noise)
+    ids = _sample(corpus)
+    vocabulary = len(noise)
+    noise = F.normalize(noise)
     counts = np.bincount(ids, minlength=vocabulary)
     sums = torch.zeros_like(noise)
     for own, other, directions in ((ids[:-1], ids[1:], noise), (ids[1:], ids[:-1], noise.flip(1))):
@@ -59,4 +62,6 @@ def _sample(corpus: Corpus) -> np.ndarray:
     chosen = np.arange(0, len(corpus.documents), -(-len(corpus.documents) // _MOST_DOCUMENTS))
     lengths = corpus.documents[chosen, LENGTH]
     lengths = np.ceil(lengths * min(1, _MOST_TOKENS / lengths.sum())).astype(int)
-    return np.concatenate([corpus.read(each, 0, length) for each, length in zip(chosen.tolist(), lengths, strict=True)])
+    return np.concatenate(
+        [corpus.read(document, 0, length) for document, length in zip(chosen.tolist(), lengths, strict=True)]
+    )

@@ -22,7 +22,8 @@ from treadle.training.plan.records import OptimizerPlan
 
 State = dict[str, Tensor]
 Betas = tuple[float, float]
-_BETAS, _EPSILON = (0.9, 0.95), 1e-8
+_BETAS = (0.9, 0.95)
+_EPSILON = 1e-8
 _BETAS_BESIDE_MUON = (0.8, 0.95)
 _MOMENTUM_RISE = (
     2000  # Muon's momentum takes this many updates to go from 0.85 to 0.95, as early gradients go stale fast
@@ -147,7 +148,7 @@ def _adamw(tensors: list[tuple[Tensor, Tensor, State]], scalars: StepScalars, de
         counts = list((scalars.number - 1).repeat(len(weights)).unbind())
         options: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": _EPSILON, "weight_decay": decay}
         options |= {"lr": scalars.lr, "grad_scale": 1 / scalars.clip, "found_inf": (~finite).float()}
-        grads = [each.contiguous() for each in grads]
+        grads = [grad.contiguous() for grad in grads]
         adamw(weights, grads, means, squares, [], counts, fused=True, amsgrad=False, maximize=False, **options)
         return
     for weight, grad, mean, square in zip(weights, grads, means, squares, strict=True):
@@ -193,7 +194,8 @@ def _adafactor(grad: Tensor, state: State, count: Tensor, finite: Tensor) -> Ten
 
     It clips its own update and not the global norm, so a tensor can be updated as soon as its gradient is complete.
     """
-    fresh, grad = count**-0.8 * finite, grad.mul_(finite)
+    fresh = count**-0.8 * finite
+    grad = grad.mul_(finite)
     if grad.ndim == 2:
         rows = torch.linalg.vector_norm(grad, dim=1, keepdim=True).square_()
         columns = sum(part.square().sum(0, keepdim=True) for part in grad.split(1024))

@@ -108,8 +108,8 @@ class RunFolder:
         except OSError as error:
             raise TreadleError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
         try:
-            for each in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
-                remove(each)
+            for leftover in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"*/{PARTIAL}*")]:
+                remove(leftover)
             yield
         finally:
             lock.release()
@@ -130,7 +130,8 @@ class RunFolder:
 
     def tidy(self, keep: int) -> None:
         """Point `best` at the lowest validation loss, and delete all but that, finished models and the newest few."""
-        saved, best = saved_steps(self.path), best_checkpoint(self.path)
+        saved = saved_steps(self.path)
+        best = best_checkpoint(self.path)
         finished = read_json(self.path / RUN_FILE).get("finished", [])
         if best and (self.path / "best").resolve() != best.resolve():
             try:
@@ -182,5 +183,5 @@ def read_progress(checkpoint: Path) -> Progress:
 def _finite(value: Any) -> Any:
     """JSON has no NaN, so it becomes null."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

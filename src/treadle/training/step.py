@@ -90,7 +90,8 @@ class Trainer:
         self, micro_batches: list[MicroBatch], dropout_key: int | Tensor, scalars: Tensor, skip: bool = False
     ) -> Tensor:
         """All of a step that happens on the device. `scalars` holds the learning rate and the update's number."""
-        lr, number = scalars[0], scalars[1]
+        lr = scalars[0]
+        number = scalars[1]
         all_sums = scalars.new_zeros(sum(self._sum_sizes))
         sums = _Sums(*all_sums.split(self._sum_sizes))
         training = ForwardContext(dropout_key, self._plan.recompute)

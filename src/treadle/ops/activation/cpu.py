@@ -44,7 +44,8 @@ def activation_backward(
     width: int,
 ) -> None:
     for row in range(*share(part.rows, part)):
-        slope, grad = row_of(d_x, row, width), row_of(d_out, row, width)
+        slope = row_of(d_x, row, width)
+        grad = row_of(d_out, row, width)
         activation_slope(kind, slope, row_of(x, row, width), width)
         for i in range(width):
             slope[i] *= grad[i] * (row_of(gate, row, width)[i] if gate else ONE)
@@ -99,7 +100,8 @@ def activation_slope(kind: int, out: Any, x: Any, count: int) -> None:
             out[i] = normal_cdf(x[i]) + x[i] * f32(0.3989422804014327) * exp(-HALF * x[i] * x[i])
     elif kind == GELU_TANH:
         for i in range(count):
-            s, inner = tanh_cdf(x[i]), f32(1.5957691216057308) + f32(0.21406444881780073) * x[i] * x[i]
+            s = tanh_cdf(x[i])
+            inner = f32(1.5957691216057308) + f32(0.21406444881780073) * x[i] * x[i]
             out[i] = s + x[i] * s * (ONE - s) * inner
     elif kind == SILU:
         for i in range(count):

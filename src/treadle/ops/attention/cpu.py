@@ -110,7 +110,8 @@ def _transpose_in(problem: Problem, target: int, tensor: int, tile: _Tile, facto
 def _transpose_out(problem: Problem, tensor: int, source: int, tile: _Tile, factors: Any) -> None:
     columns = floats(source)
     for i in range(tile.size):
-        row, factor = _row(problem, tensor, tile, i), factors[i]
+        row = _row(problem, tensor, tile, i)
+        factor = factors[i]
         for d in range(problem.width):
             row[d] = columns[d * TILE + i] * factor
 
@@ -120,7 +121,8 @@ def _next_keys(segment: Segment, pattern: Pattern, tile: _Tile, start: int) -> t
     """The next stretch of key positions from `start` on that some query sees; empty at the end."""
     last = tile.position + tile.size - 1
     low, high = reach(tile.position, last, segment.prefix, pattern.window)
-    start, high = max(start, low, segment.key_position), min(high, segment.key_position + segment.key_count)
+    start = max(start, low, segment.key_position)
+    high = min(high, segment.key_position + segment.key_count)
     end = start
     while end < min(high, start + TILE):
         block = end // pattern.block
@@ -153,8 +155,11 @@ def _logits(
 ) -> None:
     keys = problem.k + _key_offset(problem, segment, tile, start)
     gemm((out, TILE), (keys, problem.width, 1), (q, TILE), (end - start, tile.size, problem.width), 0)
-    first, last, block = tile.position, tile.position + tile.size - 1, pattern.block
-    prefix, window = segment.prefix, pattern.window
+    first = tile.position
+    last = tile.position + tile.size - 1
+    block = pattern.block
+    prefix = segment.prefix
+    window = pattern.window
     whole = in_reach(first, end - 1, prefix, window) and in_reach(last, start, prefix, window)
     for key in range(start, end):
         row = floats(out + 4 * TILE * (key - start))
@@ -188,7 +193,8 @@ def _drop(problem: Problem, tile: _Tile, start: int, end: int, keys: Any, source
     kept = f32(1 / (1 - problem.dropout_threshold / 2**32))
     threshold = np.uint32(problem.dropout_threshold)
     for key in range(start, end):
-        before, after = floats(source + 4 * TILE * (key - start)), floats(target + 4 * TILE * (key - start))
+        before = floats(source + 4 * TILE * (key - start))
+        after = floats(target + 4 * TILE * (key - start))
         for i in range(tile.size):
             after[i] = before[i] * (kept if np.uint32(random_word(np.int64(keys[i]), key)) >= threshold else ZERO)
 
@@ -200,13 +206,19 @@ def _tile_bytes(problem: Problem) -> int:
 
 @helper
 def _forward_tile(problem: Problem, segment: Segment, pattern: Pattern, tile: _Tile, room: int, keys: Any) -> None:
-    q, size = room, _tile_bytes(problem)
-    logits, sums, lanes = q + size, q + 2 * size, q + 3 * size
-    peak, total, change = floats(lanes), floats(lanes + 4 * TILE), floats(lanes + 8 * TILE)
+    q = room
+    size = _tile_bytes(problem)
+    logits = q + size
+    sums = q + 2 * size
+    lanes = q + 3 * size
+    peak = floats(lanes)
+    total = floats(lanes + 4 * TILE)
+    change = floats(lanes + 8 * TILE)
     _transpose_in(problem, q, problem.q, tile, f32(problem.scale))
     _dropout_keys(problem, tile, keys)
     for i in range(tile.size):
-        peak[i], total[i] = HIDDEN, ZERO
+        peak[i] = HIDDEN
+        total[i] = ZERO
     begun = 0
     start, end = _next_keys(segment, pattern, tile, 0)
     while start < end:
@@ -249,7 +261,8 @@ def _forward_tile(problem: Problem, segment: Segment, pattern: Pattern, tile: _T
 def attend_forward(part: Part, problem: Problem, pattern: Pattern) -> None:
     _require_cover(problem, part.rows)
     owner, room = scratch(5 * _tile_bytes(problem) // 4)
-    keys, task = np.empty(TILE, np.uint32), 0
+    keys = np.empty(TILE, np.uint32)
+    task = 0
     for index in range(part.rows):
         segment = _segment(problem, index)
         for head in range(problem.heads):
@@ -266,38 +279,51 @@ def _backward_tile(
     problem: Problem, segment: Segment, pattern: Pattern, tile: _Tile, grads: Grads, room: int, keys: Any
 ) -> None:
     d_out, d_q, d_k, d_v, d_bias = grads
-    q_t, size = room, _tile_bytes(problem)
-    d_out_t, d_q_t, weights, d_weights = q_t + size, q_t + 2 * size, q_t + 3 * size, q_t + 4 * size
-    q_rows, d_out_rows, lanes, spare = q_t + 5 * size, q_t + 6 * size, q_t + 7 * size, q_t + 8 * size
-    width, count, scale = problem.width, tile.size, f32(problem.scale)
-    mean, scales = floats(lanes), floats(lanes + 4 * TILE)
+    q_t = room
+    size = _tile_bytes(problem)
+    d_out_t = q_t + size
+    d_q_t = q_t + 2 * size
+    weights = q_t + 3 * size
+    d_weights = q_t + 4 * size
+    q_rows = q_t + 5 * size
+    d_out_rows = q_t + 6 * size
+    lanes = q_t + 7 * size
+    spare = q_t + 8 * size
+    width = problem.width
+    count = tile.size
+    scale = f32(problem.scale)
+    mean = floats(lanes)
+    scales = floats(lanes + 4 * TILE)
     log_totals = floats(problem.log_totals + 4 * (tile.head * problem.queries + tile.start))
     _transpose_in(problem, q_t, problem.q, tile, scale)
     _transpose_in(problem, d_out_t, d_out, tile, ONE)
     _dropout_keys(problem, tile, keys)
     for i in range(count):
-        q, out, d_row = (
-            _row(problem, problem.q, tile, i),
-            _row(problem, problem.out, tile, i),
-            _row(problem, d_out, tile, i),
-        )
-        q_copy, d_copy = floats(q_rows + 4 * i * width), floats(d_out_rows + 4 * i * width)
+        q = _row(problem, problem.q, tile, i)
+        out = _row(problem, problem.out, tile, i)
+        d_row = _row(problem, d_out, tile, i)
+        q_copy = floats(q_rows + 4 * i * width)
+        d_copy = floats(d_out_rows + 4 * i * width)
         total = ZERO  # the mean of d_weights under the softmax equals out · d_out
         for d in range(width):
-            q_copy[d], d_copy[d] = q[d] * scale, d_row[d]
+            q_copy[d] = q[d] * scale
+            d_copy[d] = d_row[d]
             total += out[d] * d_row[d]
-        mean[i], scales[i] = total, scale
+        mean[i] = total
+        scales[i] = scale
     begun = 0
     start, end = _next_keys(segment, pattern, tile, 0)
     while start < end:
-        offset, n = _key_offset(problem, segment, tile, start), end - start
+        offset = _key_offset(problem, segment, tile, start)
+        n = end - start
         _logits(problem, segment, pattern, tile, start, end, q_t, weights)
         d_kept = spare if problem.dropout_threshold else d_weights
         gemm((d_kept, TILE), (problem.v + offset, width, 1), (d_out_t, TILE), (n, count, width), 0)
         if problem.dropout_threshold:
             _drop(problem, tile, start, end, keys, d_kept, d_weights)
         for key in range(n):
-            row, d_row = floats(weights + 4 * TILE * key), floats(d_weights + 4 * TILE * key)
+            row = floats(weights + 4 * TILE * key)
+            d_row = floats(d_weights + 4 * TILE * key)
             for i in range(count):
                 weight = exp(row[i] - log_totals[i])
                 row[i] = weight
@@ -322,12 +348,14 @@ def attend_backward(part: Part, problem: Problem, pattern: Pattern, grads: Grads
     _require_cover(problem, part.rows)
     require(grads.d_bias == 0 or part.number < parts)
     owner, room = scratch(9 * _tile_bytes(problem) // 4)
-    keys, group = np.empty(TILE, np.uint32), problem.heads // problem.kv_heads
+    keys = np.empty(TILE, np.uint32)
+    group = problem.heads // problem.kv_heads
     own_bias = grads.d_bias + 4 * part.number * problem.heads * problem.bias_length if grads.d_bias else 0
     own = Grads(grads.d_out, grads.d_q, grads.d_k, grads.d_v, own_bias)
     # One thread handles all the queries of a document's key head, so its sums need no locks and keep their order.
     for task in range(part.number, part.rows * problem.kv_heads, part.parts):
-        segment, first_head = _segment(problem, task // problem.kv_heads), task % problem.kv_heads * group
+        segment = _segment(problem, task // problem.kv_heads)
+        first_head = task % problem.kv_heads * group
         for head in range(first_head, first_head + group):
             for offset in range(0, segment.query_count, TILE):
                 _backward_tile(problem, segment, pattern, _tile(segment, head, offset), own, room, keys)

@@ -15,7 +15,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from treadle.ops.attention.reference import AttentionOptions
 from treadle.ops.noise import STRIDE
 
-_LOG2_E, _STRIDE = tl.constexpr(1.4426950408889634), tl.constexpr(STRIDE)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_STRIDE = tl.constexpr(STRIDE)
 # Rows, columns, warps and stages: for heads of up to 64, and for wider ones. All fit in 99 KB of shared memory.
 _TILES = {
     "forward": ((64, 64, 4, 3), (64, 64, 4, 2)),
@@ -26,7 +27,9 @@ _TILES = {
 
 def attend(q: Tensor, k: Tensor, v: Tensor, origin: Tensor, bounds: list[Tensor], options: AttentionOptions) -> Tensor:
     """`origin` and `bounds` are as in `Spans`. With a bias, q and k must be of the same tokens."""
-    bias, streams, threshold = None if options.bias is None else options.bias / options.scale, None, 0
+    bias = None if options.bias is None else options.bias / options.scale
+    streams = None
+    threshold = 0
     if noise := options.noise:
         heads, queries = (torch.arange(size, device=q.device) for size in (q.shape[1], len(q)))
         streams = noise.stream_of(heads[:, None], len(heads), queries)
@@ -61,8 +64,8 @@ def _attend_backward(
     learns_bias: bool,
 ) -> list[Tensor]:
     d_out, q, k, v, out, logsums = tensors
-    d_q, d_k, d_v, deltas = (torch.empty_like(each) for each in (q, k, v, logsums))
-    # A table for each program, since atomic additions queue where they meet.
+    d_q, d_k, d_v, deltas = (torch.empty_like(tensor) for tensor in (q, k, v, logsums))
+    # Each program sums into a table of its own, since atomic additions to one address would wait for each other.
     d_bias = bias.new_zeros(triton.cdiv(len(q), 64), *bias.shape) if bias is not None and learns_bias else None
     rule = (bias, streams, scale, threshold)
     _launch(_backward_queries, "queries", [q, out, d_out, d_q], [k, v], bounds[:2], (logsums, deltas, d_bias), *rule)
@@ -75,7 +78,7 @@ def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _gradient_shapes(tensors: list[Tensor], bias: Tensor, *rest: Any) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each in tensors[1:4] + [bias] * rest[-1]]
+    return [tensor.new_empty(tensor.shape) for tensor in tensors[1:4] + [bias] * rest[-1]]
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -109,14 +112,15 @@ def _launch(
     scale: float,
     threshold: int,
 ) -> None:
-    (count, heads, width), other_heads = held[0].shape, streamed[0].shape[1]
+    (count, heads, width) = held[0].shape
+    other_heads = streamed[0].shape[1]
     rows, columns, warps, stages = _TILES[name][width > 64]
     padded = max(16, triton.next_power_of_2(width))
 
     def tiled(x: Tensor, size: int) -> TensorDescriptor:  # which reads zeros past the ends, and writes nothing there
         return TensorDescriptor(x, [x.shape[1], len(x), width], [width, x.shape[1] * width, 1], [1, size, padded])
 
-    tensors = [*(tiled(each, rows) for each in held), *(tiled(each, columns) for each in streamed)]
+    tensors = [*(tiled(tensor, rows) for tensor in held), *(tiled(tensor, columns) for tensor in streamed)]
     rule = (bias, 0 if bias is None else bias.shape[1] // 2, streams, float(scale))
     constants = (max(heads, other_heads) // min(heads, other_heads), threshold, rows, columns)
     with torch.cuda.device_of(held[0]):
@@ -146,7 +150,8 @@ def _dots(
     a: tl.tensor, b: tl.tensor, start: int, span: tl.tuple, distances: tl.tensor, bias: tl.tensor, at: tl.tuple
 ) -> tl.tensor:
     """With the bias, and minus infinity where a row does not see a column."""
-    dots, columns = tl.dot(a, b.T), start + tl.arange(0, b.shape[0])[None, :]
+    dots = tl.dot(a, b.T)
+    columns = start + tl.arange(0, b.shape[0])[None, :]
     if bias is not None:
         head, radius = at
         dots += _fetch(bias + (head * (2 * radius + 1) + radius + tl.minimum(tl.maximum(distances, -radius), radius)))
@@ -192,22 +197,23 @@ def _forward(
     COLUMNS: tl.constexpr,
 ) -> None:
     first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS, tl.program_id(1)  # the longest spans first
-    query, scale = first + tl.arange(0, ROWS), scale * _LOG2_E
+    query = first + tl.arange(0, ROWS)
+    scale = scale * _LOG2_E
     begin, end, span = _span(lows, highs, query, queries)
     held = _load(q, head, first)
     if THRESHOLD:
         stream = tl.load(streams + head * queries + query, query < queries)
-    top, total, result = (
-        tl.full([ROWS], -1e30, tl.float32),
-        tl.zeros([ROWS], tl.float32),
-        tl.zeros(held.shape, tl.float32),
-    )
+    top = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    result = tl.zeros(held.shape, tl.float32)
     for start in range(begin, end, COLUMNS):
         key = start + tl.arange(0, COLUMNS)[None, :]
         dots = _dots(held, _load(k, head // GROUP, start), start, span, query[:, None] - key, bias, (head, radius))
         new_top = tl.maximum(top, tl.max(dots, 1) * scale)
-        weights, fade = tl.exp2(dots * scale - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
+        weights = tl.exp2(dots * scale - new_top[:, None])
+        fade = tl.exp2(top - new_top)
+        top = new_top
+        total = total * fade + tl.sum(weights, 1)
         if THRESHOLD:
             weights = _dropped(weights, stream[:, None], key, THRESHOLD)
         result = tl.dot(weights.to(held.dtype), _load(v, head // GROUP, start), result * fade[:, None])
@@ -239,10 +245,13 @@ def _backward_queries(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS, tl.program_id(1)
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
+    head = tl.program_id(1)
     query = first + tl.arange(0, ROWS)
     begin, end, span = _span(lows, highs, query, queries)
-    held, d_result, place = _load(q, head, first), _load(d_out, head, first), head * queries + query
+    held = _load(q, head, first)
+    d_result = _load(d_out, head, first)
+    place = head * queries + query
     logsum = tl.load(logsums + place, query < queries, float("inf"))
     delta = tl.sum(_load(out, head, first).to(tl.float32) * d_result.to(tl.float32), 1)
     tl.store(deltas + place, delta, query < queries)
@@ -250,7 +259,8 @@ def _backward_queries(
     if THRESHOLD:
         stream = tl.load(streams + place, query < queries)
     for start in range(begin, end, COLUMNS):
-        key, streamed = start + tl.arange(0, COLUMNS)[None, :], _load(k, head // GROUP, start)
+        key = start + tl.arange(0, COLUMNS)[None, :]
+        streamed = _load(k, head // GROUP, start)
         dots = _dots(held, streamed, start, span, query[:, None] - key, bias, (head, radius))
         d_weights = tl.dot(d_result, _load(v, head // GROUP, start).T)
         if THRESHOLD:
@@ -301,19 +311,27 @@ def _backward_keys(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    first, kv_head = tl.program_id(0) * ROWS, tl.program_id(1)
+    first = tl.program_id(0) * ROWS
+    kv_head = tl.program_id(1)
     key = first + tl.arange(0, ROWS)
     begin, end, span = _span(lows, highs, key, keys)
-    held, values = _load(k, kv_head, first), _load(v, kv_head, first)
-    grad, d_values = tl.zeros(held.shape, tl.float32), tl.zeros(held.shape, tl.float32)
+    held = _load(k, kv_head, first)
+    values = _load(v, kv_head, first)
+    grad = tl.zeros(held.shape, tl.float32)
+    d_values = tl.zeros(held.shape, tl.float32)
     for member in range(GROUP):
         head = kv_head * GROUP + member
         for start in range(begin, end, COLUMNS):
-            query, streamed, d_result = start + tl.arange(0, COLUMNS), _load(q, head, start), _load(d_out, head, start)
-            place, real = head * queries + query, query < queries
-            logsum, delta = tl.load(logsums + place, real, 0.0), tl.load(deltas + place, real, 0.0)
+            query = start + tl.arange(0, COLUMNS)
+            streamed = _load(q, head, start)
+            d_result = _load(d_out, head, start)
+            place = head * queries + query
+            real = query < queries
+            logsum = tl.load(logsums + place, real, 0.0)
+            delta = tl.load(deltas + place, real, 0.0)
             dots = _dots(held, streamed, start, span, query[None, :] - key[:, None], bias, (head, radius))
-            weights, d_weights = tl.exp2(dots * (scale * _LOG2_E) - logsum[None, :]), tl.dot(values, d_result.T)
+            weights = tl.exp2(dots * (scale * _LOG2_E) - logsum[None, :])
+            d_weights = tl.dot(values, d_result.T)
             kept = weights
             if THRESHOLD:
                 kept = _dropped(weights, tl.load(streams + place, real)[None, :], key[:, None], THRESHOLD)

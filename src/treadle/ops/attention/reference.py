@@ -59,7 +59,7 @@ def weigh(
 
     q, k and v are [..., heads, tokens, width]. `seen` and `distances` are [..., queries, keys], for all heads.
     """
-    k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], dim=-3) for each in (k, v))
+    k, v = (tensor.repeat_interleave(q.shape[-3] // tensor.shape[-3], dim=-3) for tensor in (k, v))
     precise = torch.promote_types(q.dtype, torch.float32)  # unscaled logits, as GPT-Neo's, need the range
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
         logits = q.to(precise) @ k.to(precise).mT * options.scale
@@ -79,15 +79,18 @@ def _bias_at(bias: Tensor, distances: Tensor) -> Tensor:
 
 def _attend_document(q: Tensor, k: Tensor, v: Tensor, segment: Segment, options: AttentionOptions) -> Tensor:
     """By PyTorch's fused kernel where that can express the pattern, and else a block of queries at a time."""
-    pattern, last_key = options.pattern, segment.key_position + segment.key_count - 1
+    pattern = options.pattern
+    last_key = segment.key_position + segment.key_count - 1
     if pattern.kind == GLOBAL and options.bias is None and options.noise is None and options.mask is None:
         sees_all = segment.prefix > last_key or (segment.prefix == 0 and segment.query_position == last_key)
         if sees_all or (segment.prefix == 0 and segment.query_count == segment.key_count):
-            by_head = (each.transpose(0, 1)[None] for each in (q, k, v))
+            by_head = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
             flags = {"is_causal": not sees_all, "scale": options.scale, "enable_gqa": q.shape[1] != k.shape[1]}
             return F.scaled_dot_product_attention(*by_head, **flags)[0].transpose(0, 1)  # type: ignore[arg-type]
-    size = 128 if q.is_cpu else 1024  # an accelerator would rather waste arithmetic than launches
-    keys, values, results = k.split(size), v.split(size), []
+    size = 128 if q.is_cpu else 1024  # on an accelerator, launches cost more than masked arithmetic
+    keys = k.split(size)
+    values = v.split(size)
+    results = []
     for index, block in enumerate(q.split(size)):
         seen = _key_blocks(segment, pattern, segment.query_position + index * size, len(block), size)
         starts = [index * size, *(j * size for j in seen)]
@@ -100,7 +103,7 @@ def _attend_document(q: Tensor, k: Tensor, v: Tensor, segment: Segment, options:
 def _key_blocks(segment: Segment, pattern: Pattern, first: int, count: int, size: int) -> list[int]:
     """The blocks of keys that any of these queries sees."""
     low, high = (
-        each - segment.key_position for each in reach(first, first + count - 1, segment.prefix, pattern.window)
+        bound - segment.key_position for bound in reach(first, first + count - 1, segment.prefix, pattern.window)
     )
     blocks = range(max(low, 0) // size, (min(high, segment.key_count) - 1) // size + 1)
     if pattern.kind < FIXED:
@@ -114,14 +117,17 @@ def _attend_block(
     q: Tensor, keys: list[Tensor], values: list[Tensor], starts: list[int], segment: Segment, options: AttentionOptions
 ) -> Tensor:
     """`starts` says where in the segment q begins, and then each block of keys."""
-    heads, device = q.shape[1], q.device
+    heads = q.shape[1]
+    device = q.device
     rows, *columns = (
-        torch.arange(start, start + len(each), device=device) for start, each in zip(starts, [q, *keys], strict=True)
+        torch.arange(start, start + len(block), device=device) for start, block in zip(starts, [q, *keys], strict=True)
     )
-    query, key, kept = segment.query_position + rows[:, None], segment.key_position + torch.cat(columns), None
+    query = segment.query_position + rows[:, None]
+    key = segment.key_position + torch.cat(columns)
+    kept = None
     if noise := options.noise:
         streams = noise.stream_of(torch.arange(heads, device=device)[:, None], heads, segment.query_start + rows)
         kept = random_word(streams[..., None], key) >= noise.threshold
-    q, k, v = (each.transpose(0, 1) for each in (q, torch.cat(keys), torch.cat(values)))
+    q, k, v = (tensor.transpose(0, 1) for tensor in (q, torch.cat(keys), torch.cat(values)))
     seen = options.narrowed(visible(query, key, segment.prefix, options.pattern), query, key)
     return weigh(q, k, v, seen, query - key, options, kept).transpose(0, 1)

@@ -18,15 +18,15 @@ from treadle.runtime.devices import to_device
 from treadle.runtime.dispatch import use_gpu_attention
 
 _TILE = 128  # FlexAttention skips or visits this many queries and keys at a time
-_QUERIES = 512  # of each row, that the plain path takes at a time
+_QUERIES = 512  # the reference takes this many of each row at a time
 
 
 class Spans(NamedTuple):
     rows: int  # queries and keys lie in this many rows of equal length, and no span leaves its row
     origin: Tensor  # for each query, the index of its document's first key
-    # Each query sees the keys from the first up to the second; each key is seen from the third up to the fourth.
+    # Query i sees keys range(bounds[0][i], bounds[1][i]), and key j is seen by range(bounds[2][j], bounds[3][j]).
     bounds: list[Tensor]
-    # Of a sparse pattern.
+    # The rest are set only for a block-sparse pattern.
     layout: Tensor | None = None  # [query block, key block]
     block: int = 0
     tiles: tuple[Tensor, ...] = ()  # a BlockMask's lists
@@ -45,21 +45,22 @@ class Spans(NamedTuple):
         )
         # Neither bound ever falls from one query to the next, so counting gives the queries that see each key.
         turned = (np.bincount(bound, minlength=keys)[:keys].cumsum() for bound in (high, low))
-        origins, *bounds = (to_device(each.astype(np.int32), device) for each in (origin, low, high, *turned))
+        origins, *bounds = (to_device(array.astype(np.int32), device) for array in (origin, low, high, *turned))
         if pattern.kind < FIXED:
             return Spans(rows, origins, bounds)
-        blocks, edges = np.arange(-(-length // pattern.block)), np.arange(0, keys, _TILE)
+        blocks = np.arange(-(-length // pattern.block))
+        edges = np.arange(0, keys, _TILE)
         layout = in_layout(blocks[:, None], blocks, pattern)
         reached = (low[edges, None] < edges + _TILE) & (edges < np.maximum.reduceat(high, edges)[:, None])
         seen = reached & _tiles_in(layout, pattern.block, origin)
-        tiles = tuple(to_device(each, device) for mask in (seen, seen.T) for each in _listed(mask))
+        tiles = tuple(to_device(array, device) for mask in (seen, seen.T) for array in _listed(mask))
         return Spans(rows, origins, bounds, to_device(layout, device), pattern.block, tiles)
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         seen = (self.bounds[0][query] <= key) & (key < self.bounds[1][query])
         if self.layout is None:
             return seen
-        i, j = (((each - self.origin[query]) // self.block).clamp(0, len(self.layout) - 1) for each in (query, key))
+        i, j = (((index - self.origin[query]) // self.block).clamp(0, len(self.layout) - 1) for index in (query, key))
         return seen & self.layout[i, j]
 
 
@@ -87,7 +88,7 @@ def _tiles_in(layout: np.ndarray, block: int, origin: np.ndarray) -> np.ndarray:
 def _listed(mask: np.ndarray) -> list[np.ndarray]:
     """How many tiles each row has, and their columns first."""
     columns = np.argsort(~mask, axis=1, kind="stable")
-    return [np.ascontiguousarray(each[None, None], np.int32) for each in (mask.sum(1), columns)]
+    return [np.ascontiguousarray(array[None, None], np.int32) for array in (mask.sum(1), columns)]
 
 
 def attend_spans(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
@@ -98,7 +99,9 @@ def attend_spans(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Attenti
             return gpu.attend(q, k, v, spans.origin, spans.bounds, options)
         if _flexible(q, options):
             return attend_flex(q, k, v, spans, options)
-    q, k, v = (each.unflatten(0, (spans.rows, -1)).transpose(1, 2) for each in (q, k, v))  # [rows, heads, length, D]
+    q, k, v = (
+        tensor.unflatten(0, (spans.rows, -1)).transpose(1, 2) for tensor in (q, k, v)
+    )  # [rows, heads, length, D]
     query = torch.arange(len(spans.origin), device=q.device).view(spans.rows, -1, 1)
     parts = zip(q.split(_QUERIES, 2), query.split(_QUERIES, 1), strict=True)
     out = torch.cat([recompute(_attend_part, *part, k, v, spans, options) for part in parts], 2)
@@ -106,7 +109,8 @@ def attend_spans(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Attenti
 
 
 def _attend_part(q: Tensor, query: Tensor, k: Tensor, v: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
-    key, kept = torch.arange(spans.rows * k.shape[2], device=q.device).view(spans.rows, 1, -1), None
+    key = torch.arange(spans.rows * k.shape[2], device=q.device).view(spans.rows, 1, -1)
+    kept = None
     if (noise := options.noise) is not None:
         streams = noise.stream_of(torch.arange(q.shape[1], device=q.device)[:, None, None], q.shape[1], query[:, None])
         kept = random_word(streams, (key - spans.origin[query])[:, None]) >= noise.threshold
@@ -150,6 +154,6 @@ def attend_flex(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Attentio
         f"bwd_BLOCK_{side}": 64 for side in ("M1", "N1", "M2", "N2")
     }
     sizes |= {"num_stages": 1, "num_warps": 4}
-    q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
+    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
     out: Any = flex_attention(q, k, v, biased, mask, options.scale, q.shape[1] != k.shape[1], kernel_options=sizes)
     return out[0].transpose(0, 1)

@@ -72,7 +72,8 @@ def reach(first_query: Any, last_query: Any, prefix: Any, window: int) -> tuple[
 @register_jitable
 def in_layout(i: Any, j: Any, pattern: Pattern) -> Any:
     """Whether query block i sees key block j. No layout reads the document's length, so decoding can."""
-    local, shared = pattern.local_blocks, pattern.global_blocks
+    local = pattern.local_blocks
+    shared = pattern.global_blocks
     if pattern.kind < FIXED:
         return i + j >= 0
     if pattern.kind == FIXED:

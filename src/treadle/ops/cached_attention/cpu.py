@@ -63,7 +63,9 @@ def store(
 @helper
 def _softmax(row: Any, q: Queries, head: int, query: int, keys: Any, prefix: int, pattern: Pattern) -> None:
     low, count = keys
-    scale, peak, total = f32(q.scale), HIDDEN, ZERO
+    scale = f32(q.scale)
+    peak = HIDDEN
+    total = ZERO
     for i in range(count):
         row[i] *= scale
     bias = floats(q.bias + 4 * head * q.bias_length)
@@ -88,7 +90,9 @@ def _softmax(row: Any, q: Queries, head: int, query: int, keys: Any, prefix: int
 @helper
 def _attend_slot(out: int, q: Queries, cache: Cache, pattern: Pattern, head: int, token: int, rows: int) -> None:
     """One head of `rows` consecutive tokens that share a slot."""
-    slot, first, width = longs(cache.slots)[token], longs(cache.positions)[token], cache.width
+    slot = longs(cache.slots)[token]
+    first = longs(cache.positions)[token]
+    width = cache.width
     require(0 <= slot < cache.slot_count)
     if q.lengths:  # cross attention: every query sees the same keys
         prefix = longs(q.lengths)[slot]
@@ -96,7 +100,9 @@ def _attend_slot(out: int, q: Queries, cache: Cache, pattern: Pattern, head: int
     else:
         prefix = 0
         low, high = reach(first, first + rows - 1, prefix, pattern.window)
-    count, stride, at = high - low, q.heads * width, 4 * (token * q.heads + head) * width
+    count = high - low
+    stride = q.heads * width
+    at = 4 * (token * q.heads + head) * width
     require(0 < count <= cache.capacity and q.heads % cache.kv_heads == 0)
     kv_head = head // (q.heads // cache.kv_heads)
     owner, logits = scratch(rows * count)

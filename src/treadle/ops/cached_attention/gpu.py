@@ -25,7 +25,9 @@ def attend_cached(
     options: AttentionOptions,
     lengths: Tensor | None,
 ) -> Tensor:
-    (tokens, heads, width), capacity, bias = q.shape, keys.shape[2], options.bias
+    (tokens, heads, width) = q.shape
+    capacity = keys.shape[2]
+    bias = options.bias
     shares = min(_MOST_SHARES, triton.next_power_of_2(triton.cdiv(capacity, _KEYS.value)))
     sizes = (width, triton.next_power_of_2(width))
     parts = q.new_empty(tokens, heads, shares, width + 2, dtype=torch.float32)
@@ -54,7 +56,10 @@ def _store(
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    token, head, heads, i = tl.program_id(0), tl.program_id(1), tl.num_programs(1), tl.arange(0, PADDED)
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
+    i = tl.arange(0, PADDED)
     wait_turn(EARLY)
     source = (token * heads + head) * WIDTH + i
     place = ((tl.load(slots + token) * heads + head) * capacity + tl.load(positions + token) % capacity) * WIDTH + i
@@ -82,29 +87,39 @@ def _attend(
     EARLY: tl.constexpr,
 ) -> None:
     """Writes one share's weighted values, then its largest logit, then its sum of weights."""
-    token, head, share, i = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.arange(0, PADDED)
-    heads, shares = tl.num_programs(1), tl.num_programs(2)
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    share = tl.program_id(2)
+    i = tl.arange(0, PADDED)
+    heads = tl.num_programs(1)
+    shares = tl.num_programs(2)
     wait_turn(EARLY)
-    slot, position = tl.load(slots + token), tl.load(positions + token).to(tl.int32)
+    slot = tl.load(slots + token)
+    position = tl.load(positions + token).to(tl.int32)
     query = tl.load(q + (token * heads + head) * WIDTH + i, i < WIDTH, 0.0).to(tl.float32) * scale
     low, high = tl.maximum(0, position - window + 1), position + 1
     if lengths is not None:
         low, high = 0 * low, tl.load(lengths + slot).to(tl.int32)
     ring = (slot * kv_heads + head // (heads // kv_heads)) * capacity
-    top, total, out = -1e30, 0.0, tl.zeros([PADDED], tl.float32)
+    top = -1e30
+    total = 0.0
+    out = tl.zeros([PADDED], tl.float32)
     for start in range(low + share * _KEYS, high, shares * _KEYS):
         key = start + tl.arange(0, _KEYS)
         places = (ring + key % capacity)[:, None] * WIDTH + i[None, :]
         inside = (key < high)[:, None] & (i < WIDTH)[None, :]
-        k, v = tl.load(keys + places, inside, 0.0), tl.load(values + places, inside, 0.0)
+        k = tl.load(keys + places, inside, 0.0)
+        v = tl.load(values + places, inside, 0.0)
         logits = tl.sum(k.to(tl.float32) * query[None, :], 1)
         if bias is not None:
             logits += tl.load(bias + head * (2 * radius + 1) + radius + tl.minimum(position - key, radius), key < high)
         logits = tl.where(key < high, logits, -1e30)
         new_top = tl.maximum(top, tl.max(logits))
-        weights, fade = tl.exp(logits - new_top), tl.exp(top - new_top)
+        weights = tl.exp(logits - new_top)
+        fade = tl.exp(top - new_top)
         out = out * fade + tl.sum(weights[:, None] * v.to(tl.float32), 0)
-        top, total = new_top, total * fade + tl.sum(weights)
+        top = new_top
+        total = total * fade + tl.sum(weights)
     part = parts + ((token * heads + head) * shares + share) * (WIDTH + 2)
     tl.store(part + i, out, i < WIDTH)
     tl.store(part + WIDTH, top)
@@ -120,9 +135,11 @@ def _combine(
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    part, i = parts + (tl.program_id(0) * SHARES + tl.arange(0, SHARES)) * (WIDTH + 2), tl.arange(0, PADDED)
+    part = parts + (tl.program_id(0) * SHARES + tl.arange(0, SHARES)) * (WIDTH + 2)
+    i = tl.arange(0, PADDED)
     wait_turn(EARLY)
     values = tl.load(part[:, None] + i[None, :], i[None, :] < WIDTH, 0.0)
-    tops, totals = tl.load(part + WIDTH), tl.load(part + WIDTH + 1)
+    tops = tl.load(part + WIDTH)
+    totals = tl.load(part + WIDTH + 1)
     fades = tl.exp(tops - tl.max(tops))
     tl.store(out + tl.program_id(0) * WIDTH + i, tl.sum(values * fades[:, None], 0) / tl.sum(totals * fades), i < WIDTH)

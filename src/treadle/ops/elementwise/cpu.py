@@ -39,7 +39,9 @@ def drop(
 ) -> None:
     kept = f32(1 / (1 - threshold / 2**32))
     for row in range(*share(part.rows, part)):
-        source, target, row_key = row_of(x, row, width), row_of(out, row, width), branch(key, first_token + row)
+        source = row_of(x, row, width)
+        target = row_of(out, row, width)
+        row_key = branch(key, first_token + row)
         for i in range(width):
             word = np.uint32(random_word(row_key, first_unit + i))
             target[i] = source[i] * (kept if word >= np.uint32(threshold) else ZERO)

@@ -53,7 +53,7 @@ def linear(x: Tensor, weight: Tensor | Int8, bias: Tensor | None = None) -> Tens
 
 def grouped_linear(x: Tensor, weights: Sequence[Tensor], ends: Tensor) -> Tensor:
     """One product in bf16, in which the rows of x from ends[i - 1] up to ends[i] meet weights[i]."""
-    stacked = torch.stack([each.bfloat16() for each in weights])
+    stacked = torch.stack([weight.bfloat16() for weight in weights])
     # On some cards the gradient of a matrix that meets no row is left unwritten.
     stacked = stacked.where((ends.diff(prepend=ends.new_zeros(1)) > 0)[:, None, None], stacked.detach())
     return F.grouped_mm(x.bfloat16(), stacked.mT, offs=ends.int())

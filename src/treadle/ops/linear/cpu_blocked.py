@@ -30,7 +30,8 @@ def _pack(target: int, b: Matrix, first_row: int, depth: int, first_column: int,
         for k in range(depth):
             widen(floats(target + 4 * k * _PANEL), corner + size * k * b.row_stride, b.storage, width)
         return
-    panel, lines = floats(target), floats(spare)
+    panel = floats(target)
+    lines = floats(spare)
     for first in range(0, width, 16):  # sixteen columns at a time, to fill whole cache lines
         for j in range(min(16, width - first)):
             widen(floats(spare + 4 * j * _DEPTH), corner + size * (first + j) * b.column_stride, b.storage, depth)
@@ -42,7 +43,8 @@ def _pack(target: int, b: Matrix, first_row: int, depth: int, first_column: int,
 @helper
 def _block(c: int, a: Matrix, b: Matrix, shape: Any, rows: Any, column: int, add: int, packed: int) -> None:
     _, all_columns, all_depth = shape
-    columns, spare = min(_COLUMNS, all_columns - column), packed + 4 * _DEPTH * _COLUMNS
+    columns = min(_COLUMNS, all_columns - column)
+    spare = packed + 4 * _DEPTH * _COLUMNS
     for k in range(0, all_depth, _DEPTH):
         depth = min(_DEPTH, all_depth - k)
         for j in range(0, columns, _PANEL):
@@ -71,7 +73,8 @@ def multiply(
     add: int,
 ) -> None:
     """c = a @ b, or c += a @ b if `add` is 1. Only `b` may be stored in 16 bits."""
-    rows, across = part.rows, (columns + _COLUMNS - 1) // _COLUMNS
+    rows = part.rows
+    across = (columns + _COLUMNS - 1) // _COLUMNS
     # Cut the rows too, until the blocks share out evenly or become too short to pay for packing.
     down = 1
     while across * down % part.parts and across * down < 8 * part.parts and rows // (down + 1) >= 2 * _ROWS:

@@ -45,7 +45,8 @@ def _row_address(w: Weights, row: int) -> int:
 @helper
 def _narrow(out: int, x: Any, w: Weights) -> tuple[Any, Any]:
     """Round x * spread to int16. Returns the size of a step, and x · centre."""
-    peak, offset = f32(1e-30), ZERO
+    peak = f32(1e-30)
+    offset = ZERO
     for i in range(w.depth):
         peak = max(peak, abs(x[i] * floats(w.spread)[i]))
         offset += x[i] * floats(w.centre)[i]
@@ -71,18 +72,22 @@ def linear(
     owner, narrow = scratch(block * (narrow_stride + 2) if w.values.storage == INT8 else 0)
     steps = floats(narrow + 4 * block * narrow_stride)
     for first in range(0, part.rows, block):
-        rows, inputs, stride = min(block, part.rows - first), x + 4 * first * w.depth, w.depth
+        rows = min(block, part.rows - first)
+        inputs = x + 4 * first * w.depth
+        stride = w.depth
         results = out + 4 * (first * w.columns + start)
         if w.values.storage == INT8:
             for row in range(rows):
                 source = floats(inputs + 4 * row * w.depth)
                 steps[2 * row], steps[2 * row + 1] = _narrow(narrow + 4 * row * narrow_stride, source, w)
-            inputs, stride = narrow, narrow_stride
+            inputs = narrow
+            stride = narrow_stride
         dots(results, w.columns, inputs, stride, values, w.values.storage, (rows, end - start, w.depth))
         for row in range(rows):
             result = floats(results + 4 * row * w.columns)
             if w.values.storage == INT8:
-                step, offset = steps[2 * row], steps[2 * row + 1]
+                step = steps[2 * row]
+                offset = steps[2 * row + 1]
                 for i in range(end - start):
                     result[i] = result[i] * step * floats(w.scales)[start + i] + offset
             for i in range(end - start if bias else 0):
@@ -93,7 +98,8 @@ def linear(
 @Kernel
 def look_up(part: Part, out: Annotated[Floats, "rows depth"], ids: Annotated[Longs, "rows"], w: Weights) -> None:
     for row in range(*share(part.rows, part)):
-        target, index = floats(out + 4 * row * w.depth), longs(ids)[row]
+        target = floats(out + 4 * row * w.depth)
+        index = longs(ids)[row]
         require(0 <= index < w.columns)
         widen(target, _row_address(w, index), w.values.storage, w.depth)
         for i in range(w.depth if w.values.storage == INT8 else 0):
@@ -113,7 +119,8 @@ def quantize(
     """Fill `values` and `scales`, given the centre and the spread."""
     require(values.storage == INT8 and (source.column_stride == 1 or depth == 1))
     owner, room = scratch(2 * depth)
-    line, narrowing = floats(room), floats(room + 4 * depth)
+    line = floats(room)
+    narrowing = floats(room + 4 * depth)
     for i in range(depth):
         narrowing[i] = f32(1) / floats(spread)[i]
     for row in range(*share(part.rows, part)):
@@ -122,7 +129,8 @@ def quantize(
         for i in range(depth):
             line[i] = (line[i] - floats(centre)[i]) * narrowing[i]
             peak = max(peak, abs(line[i]))
-        factor, rounded = f32(127) / peak, bytes_(values.address + row * depth)
+        factor = f32(127) / peak
+        rounded = bytes_(values.address + row * depth)
         for i in range(depth):
             rounded[i] = np.int32(np.rint(line[i] * factor))
         floats(scales)[row] = peak / f32(127)

@@ -13,7 +13,8 @@ _HELD = 2**12  # weights that it holds, if its rows are shorter
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     width = triton.next_power_of_2(inputs)
-    rows, out = max(1, _HELD // width), x.new_empty(1, outputs)
+    rows = max(1, _HELD // width)
+    out = x.new_empty(1, outputs)
     sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "ROWS": rows, "WIDTH": width, "num_warps": max(4, width // 2048)}
     launch(_linear, (triton.cdiv(outputs, rows),), out, x, weight, bias, **sizes)
     return out
@@ -31,7 +32,8 @@ def _linear(
     WIDTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, WIDTH)[None, :]
     inside = (rows[:, None] < OUTPUTS) & (columns < INPUTS)
     weights = tl.load(weight + rows[:, None] * INPUTS + columns, inside, 0.0, eviction_policy="evict_first")
     total = tl.zeros([ROWS], tl.float32)

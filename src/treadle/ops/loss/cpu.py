@@ -19,9 +19,12 @@ def cross_entropy(
 ) -> None:
     """Write each row's loss, and replace its logits by their gradient."""
     for row in range(*share(part.rows, part)):
-        values, target = row_of(logits, row, width), longs(targets)[row]
+        values = row_of(logits, row, width)
+        target = longs(targets)[row]
         require(0 <= target < width)
-        peak, total, chosen = HIDDEN, ZERO, values[target]
+        peak = HIDDEN
+        total = ZERO
+        chosen = values[target]
         for i in range(width):
             peak = max(peak, values[i])
         for i in range(width):

@@ -21,9 +21,11 @@ def _cross_entropy(
     losses: tl.tensor, logits: tl.tensor, targets: tl.tensor, vocabulary: int, width: int, EARLY: tl.constexpr
 ) -> None:
     wait_turn(EARLY)
-    row, target = logits + tl.program_id(0).to(tl.int64) * width, tl.load(targets + tl.program_id(0))
+    row = logits + tl.program_id(0).to(tl.int64) * width
+    target = tl.load(targets + tl.program_id(0))
     wanted = tl.load(row + tl.maximum(target, 0)).to(tl.float32)
-    top, total = -1e30, 0.0
+    top = -1e30
+    total = 0.0
     for start in range(0, width, _SIZE):
         i = start + tl.arange(0, _SIZE)
         x = tl.where(i < vocabulary, tl.load(row + i, i < width, eviction_policy="evict_last").to(tl.float32), -1e30)

@@ -35,7 +35,8 @@ def normalize(
 ) -> None:
     """Layer norm if there is a bias, RMS norm if not. A row holds `groups` vectors."""
     for row in range(*share(part.rows * groups, part)):
-        source, target = row_of(x, row, width), row_of(out, row, width)
+        source = row_of(x, row, width)
+        target = row_of(out, row, width)
         mean, scale = _moments(source, width, int(bias != 0), eps)
         for i in range(width):
             target[i] = (source[i] - mean) * scale * floats(weight)[i] + (floats(bias)[i] if bias else ZERO)
@@ -56,16 +57,20 @@ def normalize_backward(
 ) -> None:
     """`d_affine` starts as zeros, and gains each part's gradients of the weight and of the bias."""
     require(part.number < parts)
-    d_weight, d_bias = row_of(d_affine, 2 * part.number, width), row_of(d_affine, 2 * part.number + 1, width)
+    d_weight = row_of(d_affine, 2 * part.number, width)
+    d_bias = row_of(d_affine, 2 * part.number + 1, width)
     for row in range(*share(part.rows, part)):
-        source, grad, target = row_of(x, row, width), row_of(d_out, row, width), row_of(d_x, row, width)
+        source = row_of(x, row, width)
+        grad = row_of(d_out, row, width)
+        target = row_of(d_x, row, width)
         mean, scale = _moments(source, width, centre, eps)
         along = level = ZERO
         for i in range(width):
             scaled = grad[i] * floats(weight)[i]
             along += scaled * (source[i] - mean)
             level += scaled
-        along, level = along * scale / f32(width), level * f32(centre / width)
+        along = along * scale / f32(width)
+        level = level * f32(centre / width)
         for i in range(width):
             unit = (source[i] - mean) * scale
             target[i] = (grad[i] * floats(weight)[i] - level - unit * along) * scale

@@ -9,7 +9,8 @@ from treadle.runtime.triton_launch import launch, wait_turn
 
 
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    out, width = torch.empty_like(x), len(weight)
+    out = torch.empty_like(x)
+    width = len(weight)
     launch(_normalize, (x.numel() // width,), out, x, weight, bias, eps, width, triton.next_power_of_2(width))
     return out
 
@@ -26,8 +27,10 @@ def _normalize(
     EARLY: tl.constexpr,
 ) -> None:
     i = tl.arange(0, PADDED)
-    inside, row = i < WIDTH, tl.program_id(0) * WIDTH + i
-    gain, shift = tl.load(weight + i, inside), 0.0 if bias is None else tl.load(bias + i, inside)
+    inside = i < WIDTH
+    row = tl.program_id(0) * WIDTH + i
+    gain = tl.load(weight + i, inside)
+    shift = 0.0 if bias is None else tl.load(bias + i, inside)
     wait_turn(EARLY)
     x = tl.load(source + row, inside, 0.0).to(tl.float32)
     if bias is not None:

@@ -23,7 +23,8 @@ def rope_table(
         target = row_of(out, row, 2 * count)
         for i in range(count):
             angle = f32(longs(positions)[row]) * floats(frequencies)[i]
-            target[i], target[count + i] = math.sin(angle) * magnitude, math.cos(angle) * magnitude
+            target[i] = math.sin(angle) * magnitude
+            target[count + i] = math.cos(angle) * magnitude
 
 
 @Kernel
@@ -41,14 +42,16 @@ def rotate(
     """`direction` is 1, or -1 to rotate back."""
     require(2 * pairs <= width)
     for row in range(*share(part.rows * heads, part)):
-        source, target, angles = (
-            row_of(x, row, width),
-            row_of(out, row, width),
-            row_of(table, row // heads, 2 * pairs),
-        )
+        source = row_of(x, row, width)
+        target = row_of(out, row, width)
+        angles = row_of(table, row // heads, 2 * pairs)
         for i in range(2 * pairs, width):
             target[i] = source[i]
         for i in range(pairs):
             first, second = (2 * i, 2 * i + 1) if interleaved else (i, i + pairs)
-            sin, cos, a, b = angles[i] * f32(direction), angles[pairs + i], source[first], source[second]
-            target[first], target[second] = a * cos - b * sin, b * cos + a * sin
+            sin = angles[i] * f32(direction)
+            cos = angles[pairs + i]
+            a = source[first]
+            b = source[second]
+            target[first] = a * cos - b * sin
+            target[second] = b * cos + a * sin

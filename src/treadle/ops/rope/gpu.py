@@ -9,7 +9,8 @@ from treadle.runtime.triton_launch import launch, wait_turn
 
 
 def rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
-    out, (tokens, heads, width) = torch.empty_like(x), x.shape
+    out = torch.empty_like(x)
+    (tokens, heads, width) = x.shape
     sizes = (table.shape[1] // 2, width, triton.next_power_of_2(width))
     launch(_rotate, (tokens, heads), out, x, table, interleaved, *sizes, num_warps=1)
     return out
@@ -26,8 +27,10 @@ def _rotate(
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    i, token = tl.arange(0, PADDED), tl.program_id(0)
-    head, turned = (token * tl.num_programs(1) + tl.program_id(1)) * WIDTH, i < 2 * PAIRS
+    i = tl.arange(0, PADDED)
+    token = tl.program_id(0)
+    head = (token * tl.num_programs(1) + tl.program_id(1)) * WIDTH
+    turned = i < 2 * PAIRS
     pair = i // 2 if INTERLEAVED else i % PAIRS
     sign = 2 * (i % 2 if INTERLEAVED else i // PAIRS) - 1  # -1 for the first of a pair, 1 for the second
     wait_turn(EARLY)

@@ -9,7 +9,9 @@ from treadle.runtime.jit import bytes_, float_from_bits, float_from_half, floats
 from treadle.runtime.kernel import BF16, FP16, FP32
 
 HIDDEN = f32(-1e30)  # the logit of a key that cannot be seen; finite, so that subtracting it is harmless
-ZERO, HALF, ONE = f32(0), f32(0.5), f32(1)
+ZERO = f32(0)
+HALF = f32(0.5)
+ONE = f32(1)
 
 
 @helper

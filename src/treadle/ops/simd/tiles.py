@@ -19,11 +19,15 @@ from treadle.runtime.kernel import BF16, ELEMENT_BYTES, FP16, INT8, STORAGE
 
 LANES = 16 if "+avx512f" in CPU_FEATURES else 8 if "+avx2" in CPU_FEATURES else 4
 _MANY_REGISTERS = LANES == 16 or platform.machine().lower() in ("arm64", "aarch64")  # 32 of them, not 16
-DOT_ROWS, DOT_COLUMNS = (8 if _MANY_REGISTERS else 4), 3
-GEMM_ROWS, GEMM_VECTORS = 6, (4 if _MANY_REGISTERS else 2)
+DOT_ROWS = 8 if _MANY_REGISTERS else 4
+DOT_COLUMNS = 3
+GEMM_ROWS = 6
+GEMM_VECTORS = 4 if _MANY_REGISTERS else 2
 _L1, _L2 = 3, 2  # LLVM's names for where a prefetch should land
 
-_I32, _I64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_FLOAT = ir.FloatType()
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 _SUMS = ir.VectorType(_I32, LANES)
 _STORED = (  # what one load of weights reads
@@ -39,7 +43,8 @@ def _lanes(values: Any) -> Any:
     return ir.VectorType(_I32, len(values))(list(values))
 
 
-_EVEN, _ODD = _lanes(range(0, 2 * LANES, 2)), _lanes(range(1, 2 * LANES, 2))
+_EVEN = _lanes(range(0, 2 * LANES, 2))
+_ODD = _lanes(range(1, 2 * LANES, 2))
 
 
 class _Emitter:
@@ -107,7 +112,7 @@ class _Emitter:
     def sums(self, vectors: list[Any]) -> list[Any]:
         """Each vector's sum. Folding pairs of vectors together shares the shuffles among them."""
         count = len(vectors)
-        vectors = [self.b.sitofp(each, _VECTOR) if each.type == _SUMS else each for each in vectors]
+        vectors = [self.b.sitofp(vector, _VECTOR) if vector.type == _SUMS else vector for vector in vectors]
         for _ in range(LANES.bit_length() - 1):
             pairs = zip(vectors[::2], [*vectors[1::2], _VECTOR(None)], strict=False)
             vectors = [
@@ -123,11 +128,13 @@ class _Emitter:
 
 def _emit_dots(e: _Emitter, storage: int, rows: int, arguments: Any) -> None:
     x, x_stride, w, columns, depth, out, out_stride = arguments
-    b, size = e.b, ELEMENT_BYTES[storage]
+    b = e.b
+    size = ELEMENT_BYTES[storage]
     w_stride = b.mul(depth, _I64(size))
     stored = _STORED[storage]
     input_kind, total_kind = (_NARROW_INPUTS, _SUMS) if storage == INT8 else (_VECTOR, _VECTOR)
-    whole, rest = b.sdiv(depth, _I64(stored.count)), b.srem(depth, _I64(stored.count))
+    whole = b.sdiv(depth, _I64(stored.count))
+    rest = b.srem(depth, _I64(stored.count))
     last = b.sub(columns, _I64(1))
     tiles = b.sdiv(b.add(columns, _I64(DOT_COLUMNS - 1)), _I64(DOT_COLUMNS))
     # A row or two only waits for memory, which is fastest as a few long streams, far apart. More rows
@@ -194,9 +201,11 @@ def dots(out: int, out_stride: int, x: int, x_stride: int, w: int, storage: int,
     for column in range(0, columns, slab):
         weights = w + column * depth * ELEMENT_BYTES[storage]
         count = min(slab, columns - column)
-        for each in range(passes):
-            row, end = rows * each // passes, rows * (each + 1) // passes
-            inputs, outputs = x + 4 * row * x_stride, out + 4 * (row * out_stride + column)
+        for number in range(passes):
+            row = rows * number // passes
+            end = rows * (number + 1) // passes
+            inputs = x + 4 * row * x_stride
+            outputs = out + 4 * (row * out_stride + column)
             _dots_tile((storage, end - row, inputs, 4 * x_stride, weights, count, depth, outputs, 4 * out_stride))
 
 

@@ -62,7 +62,8 @@ class TrainingData:
         if copies:
             held_lines.append(f"  left out of training: {counted(copies, 'records')} with the same content")
         if by_reply:
-            parts, held_out = [part.by_reply() for part in parts], held_out.by_reply()
+            parts = [part.by_reply() for part in parts]
+            held_out = held_out.by_reply()
         lines = _described(sources.training, corpora)
         return TrainingData(
             parts,
@@ -78,7 +79,8 @@ class TrainingData:
 
 def taught(tokenizer: Tokenizer, sources: Sources, corpus: Corpus) -> Tokenizer:
     """A copy that remembers the data's columns and framing, for `eval`, `generate` and an export."""
-    summary, reading = corpus.summary, sources.training[0].reading
+    summary = corpus.summary
+    reading = sources.training[0].reading
     chat = False if summary.bare_pairs else summary.templated or None
     for folder in (folder for source in sources.training for folder in source.stores):
         prepared = read_tokenizer(folder)

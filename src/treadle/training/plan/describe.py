@@ -65,7 +65,8 @@ def _stretches(example: Example) -> Iterator[tuple[bool, np.ndarray]]:
     breaks = np.flatnonzero(np.diff(example.scored) > 1) + 1
     for index, targets in enumerate(np.split(example.targets, breaks)):
         if index:
-            before, first = example.scored[breaks[index - 1] - 1], example.scored[breaks[index - 1]]
+            before = example.scored[breaks[index - 1] - 1]
+            first = example.scored[breaks[index - 1]]
             yield False, example.ids[before + 2 : first + 1]
         yield True, targets
 
@@ -77,7 +78,9 @@ def _coloured(workload: Workload, ids: np.ndarray, targets: bool) -> Text:
             _coloured(workload, end, targets) for end in (ids[: _SHOWN_TOKENS // 2], ids[-_SHOWN_TOKENS // 2 :])
         )
         return Text.assemble(first, (f" … ({len(ids) - _SHOWN_TOKENS} more tokens) … ", "dim"), last)
-    tokenizer, text, style = workload.tokenizer, Text(), ""
+    tokenizer = workload.tokenizer
+    text = Text()
+    style = ""
     colours = {token: _COLOURS[index % len(_COLOURS)] for index, token in enumerate(tokenizer.sentinels)}
     for is_special, run in itertools.groupby(ids.tolist(), tokenizer.special_tokens.__contains__):
         if is_special:

@@ -90,7 +90,8 @@ def _continued(settings: TrainSettings, record: Record) -> TrainSettings:
     if all(getattr(settings, name) is None for name in BUDGETS):
         inherited |= {name: getattr(old, name) for name in BUDGETS}
     for section in ("schedule", "report"):
-        given, before = getattr(settings, section), getattr(old, section)
+        given = getattr(settings, section)
+        before = getattr(old, section)
         unset = [name for name, value in vars(given).items() if value is None]
         inherited[section] = replace(given, **{name: getattr(before, name) for name in unset})
     for name in ("model", "tokenizer", "chat_template"):
@@ -98,7 +99,7 @@ def _continued(settings: TrainSettings, record: Record) -> TrainSettings:
             inherited[name] = getattr(old, name)
     settings = replace(settings, **inherited)
     # Both go through JSON, as the record has, so that a tuple equals a list.
-    changed = differences(*(json.loads(json.dumps(dataclasses.asdict(each))) for each in (old, settings)))
+    changed = differences(*(json.loads(json.dumps(dataclasses.asdict(version))) for version in (old, settings)))
     fixed = [name for name in changed if name.split(".")[0] not in _FREE or name == "report.valid_tokens"]
     if listed := ["{} was {!r}, now {!r}".format(name, *changed[name]) for name in fixed]:
         raise TreadleError(
