@@ -183,7 +183,7 @@ def test_segments_that_do_not_cover_the_tokens_are_refused(segments):
 @pytest.mark.parametrize(
     ("out", "message"),
     [
-        (torch.empty(2, 3), r"'x' a CPU tensor \[rows=2, width=3\]"),
+        (torch.empty(2, 3), r"'x' the shape \[rows=2, width=3\], and not \[2, 4\]"),
         (torch.empty(2, 8)[:, :4], r"'out'.* contiguous, and not .*strides \(8, 1\)"),
         (torch.empty(2, 4, dtype=torch.bfloat16), "'out'.* and not .*bfloat16"),
         (torch.empty(2, 4, device="meta"), "'out'.* on meta"),

@@ -74,9 +74,10 @@ class MixtureOfExperts(nn.Module):
             grouped = functools.partial(self._project, chosen.flatten()[by_expert], sizes.cumsum(0))
             out = out.index_add(0, owners, _feed_forward(self.config, grouped, inputs, training, owners) * weights)
         else:
-            shares = (tensor.split(sizes.tolist()) for tensor in (inputs, owners, weights))
-            for expert, rows, which, gate in zip(self.experts, *shares, strict=True):
-                if training or len(rows):  # an idle expert runs too, so that it gets a gradient of zero and not none
+            counts = sizes.tolist()
+            shares = (tensor.split(counts) for tensor in (inputs, owners, weights))
+            for expert, count, rows, which, gate in zip(self.experts, counts, *shares, strict=True):
+                if training or count:  # an idle expert runs too, so that it gets a gradient of zero and not none
                     out.index_add_(0, which, expert(rows, training, which) * gate)
         return out, None if training is None else _routing(probabilities, picks, tokens)
 

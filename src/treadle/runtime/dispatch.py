@@ -6,6 +6,7 @@ An operator imports its `gpu` module only once it has chosen it, since only a ma
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -65,6 +66,18 @@ def use_gpu_attention(q: torch.Tensor) -> bool:
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+class KernelFunction(torch.autograd.Function):
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        """`apply`, but without autograd's bookkeeping where gradients are off. That costs as much as a small kernel."""
+        return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(_UnusedContext(), *arguments)
+
+
+class _UnusedContext:
+    def save_for_backward(self, *_: Any) -> None:
+        pass
 
 
 def contiguous(x: torch.Tensor | None) -> torch.Tensor | None:

@@ -68,6 +68,7 @@ StridedStored = Annotated[Matrix, Accepts((torch.float32, torch.float16, torch.b
 
 class _Parameter(NamedTuple):
     name: str
+    place: int  # among the words of a call
     kind: type  # int, float or Matrix
     accepts: Accepts | None = None  # None for a number
     dimensions: tuple[str, ...] = ()
@@ -83,53 +84,57 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
         self.name = f"{function.__module__}.{function.__name__}"
+        self._sizes = functools.lru_cache(256)(self._match_dimensions)  # since the same shapes come again and again
 
-    def bind(self, arguments: dict[str, Any]) -> tuple[int, list[int]]:
-        """Check the arguments. Returns the number of rows, and the call as `CALL_WORDS` integers."""
-        if not arguments.keys() <= self._names:
-            raise TypeError(f"{self.name} has no parameter '{min(arguments.keys() - self._names)}'.")
-        sizes = self._sizes(arguments)
-        words = [self._address]
-        for name, kind, accepts, _ in self._parameters:
-            if accepts is None:
-                number = sizes[name] if name in sizes else arguments[name]
-                words.append(int(number) if kind is int else _bits_of(number))
-            elif (tensor := arguments[name]) is None:
-                words.append(0)
-            elif kind is Matrix:
-                words += (tensor.data_ptr(), *tensor.stride(), STORAGE[tensor.dtype])
-            else:
-                words.append(tensor.data_ptr())
-        return sizes["rows"], words + [0] * (CALL_WORDS - len(words))
-
-    def _sizes(self, arguments: dict[str, Any]) -> dict[str, int]:
-        """The size of each named dimension, once all the tensors are seen to be as declared."""
-        sizes = dict(self._fixed_sizes)
-        absent: list[str] = []
-        for parameter in self._tensors:
-            name, _, accepts, dimensions = parameter
+    def bind(self, arguments: dict[str, Any]) -> tuple[int, bytes]:
+        """Check the arguments. Returns the number of rows, and the call as `CALL_WORDS` words of 64 bits."""
+        if arguments.keys() != self._names:
+            raise TypeError(f"{self.name} takes {sorted(self._names)}, and not {sorted(arguments)}.")
+        words = list(self._empty_call)
+        shapes: list[torch.Size | None] = []
+        for name, place, kind, accepts, _ in self._tensors:
             tensor = arguments[name]
             if tensor is None and accepts.optional:
-                absent += dimensions
+                shapes.append(None)
                 continue
-            if not _is_accepted(tensor, accepts) or len(shape := tensor.shape) != len(dimensions):
-                raise self._refusal(parameter, tensor, sizes)
-            for dimension, size in zip(dimensions, shape, strict=True):
-                if sizes.setdefault(dimension, size) != size or not (size or dimension == "rows"):
-                    raise self._refusal(parameter, tensor, sizes)
-        for dimension in absent:
-            sizes.setdefault(dimension, 0)
-        return sizes
+            if not _is_accepted(tensor, accepts):
+                raise self._refusal(name, accepts, tensor)
+            shapes.append(tensor.shape)
+            words[place] = tensor.data_ptr()
+            if kind is Matrix and tensor.ndim == 2:
+                words[place + 1 : place + 4] = (*tensor.stride(), STORAGE[tensor.dtype])
+        sizes = self._sizes(tuple(shapes))
+        for name, place in self._numbers:
+            words[place] = sizes[name] if name in sizes else arguments[name]
+        return sizes["rows"], self._layout.pack(*words)
 
-    def _refusal(self, parameter: _Parameter, given: Any, sizes: dict[str, int]) -> ValueError:
-        assert parameter.accepts
-        shape = ", ".join(f"{name}={sizes.get(name) or 'any'}" for name in parameter.dimensions)
-        layout = "with a stride of 1" if parameter.accepts.strided else "contiguous"
-        wanted = f"a CPU tensor [{shape}] of {' or '.join(map(str, parameter.accepts.dtypes))}, {layout}"
+    def _match_dimensions(self, shapes: tuple[torch.Size | None, ...]) -> dict[str, int]:
+        """The size of each named dimension. One that only absent tensors have is 0."""
+        sizes: dict[str, int] = {}
+        for parameter, shape in zip(self._tensors, shapes, strict=True):
+            if shape is None:
+                continue
+            wanted = [int(name) if name.isdigit() else sizes.get(name) for name in parameter.dimensions]
+            fits = len(shape) == len(wanted) and all(
+                size == (size if known is None else known) and (size > 0 or name == "rows")
+                for name, size, known in zip(parameter.dimensions, shape, wanted, strict=True)
+            )
+            if not fits:
+                named = zip(parameter.dimensions, wanted, strict=True)
+                spelled = ", ".join(name if known is None else f"{name}={known}" for name, known in named)
+                raise ValueError(
+                    f"{self.name} takes as '{parameter.name}' the shape [{spelled}], and not {list(shape)}."
+                )
+            sizes.update(zip(parameter.dimensions, shape, strict=True))
+        return {name: sizes.get(name, 0) for parameter in self._tensors for name in parameter.dimensions}
+
+    def _refusal(self, name: str, accepts: Accepts, given: Any) -> ValueError:
+        layout = "with a stride of 1" if accepts.strided else "contiguous"
+        wanted = f"a CPU tensor of {' or '.join(map(str, accepts.dtypes))}, {layout}"
         found = type(given).__name__
         if isinstance(given, Tensor):
-            found = f"{list(given.shape)} of {given.dtype} on {given.device}, with strides {given.stride()}"
-        return ValueError(f"{self.name} takes as '{parameter.name}' {wanted}, and not {found}.")
+            found = f"one of {given.dtype} on {given.device}, with strides {given.stride()}"
+        return ValueError(f"{self.name} takes as '{name}' {wanted}, and not {found}.")
 
     @functools.cached_property
     def _hints(self) -> dict[str, Any]:
@@ -138,11 +143,22 @@ class Kernel:
 
     @functools.cached_property
     def _parameters(self) -> list[_Parameter]:
-        return list(_flattened(self._hints))
+        parameters = []
+        place = 1  # the first word is the kernel's own address
+        for name, hint in _flattened(self._hints):
+            kind, accepts, shape = typing.get_args(hint) or (hint, None, "")
+            parameters.append(_Parameter(name, place, kind, accepts, tuple(shape.split())))
+            place += len(Matrix._fields) if kind is Matrix else 1
+        assert place <= CALL_WORDS
+        return parameters
 
     @functools.cached_property
     def _tensors(self) -> list[Any]:
         return [parameter for parameter in self._parameters if parameter.accepts]
+
+    @functools.cached_property
+    def _numbers(self) -> list[tuple[str, int]]:
+        return [(parameter.name, parameter.place) for parameter in self._parameters if not parameter.accepts]
 
     @functools.cached_property
     def _names(self) -> set[str]:
@@ -151,19 +167,20 @@ class Kernel:
         return {parameter.name for parameter in self._parameters} - dimensions
 
     @functools.cached_property
-    def _fixed_sizes(self) -> dict[str, int]:
-        return {name: int(name) for parameter in self._tensors for name in parameter.dimensions if name.isdigit()}
+    def _layout(self) -> struct.Struct:
+        floats = {parameter.place for parameter in self._parameters if parameter.kind is float}
+        return struct.Struct("".join("d" if place in floats else "q" for place in range(CALL_WORDS)))
 
     @functools.cached_property
-    def _address(self) -> int:
-        assert 1 + sum(4 if parameter.kind is Matrix else 1 for parameter in self._parameters) <= CALL_WORDS
+    def _empty_call(self) -> list[int]:
+        """The kernel's address, for which it is compiled, and then zeros."""
         arguments = types.CPointer(types.Tuple([_numba_type(hint) for hint in self._hints.values()]))
         # These are copies with globals of their own. Closures would not do, since Numba's cache would pickle them.
         unpack = FunctionType(_unpack.__code__, {**globals(), "_body": helper(self._function)})
         entry = FunctionType(_entry.__code__, {**globals(), "_unpack": helper(unpack)})
         signature = ((types.int64, types.int64, types.int64, arguments), types.int64)
         self._compiled = compile_c_function(entry, self.name.replace(".", "_"), signature)
-        return self._compiled.address
+        return [self._compiled.address] + [0] * (CALL_WORDS - 1)
 
 
 _body: Any = None
@@ -198,22 +215,16 @@ def share(count: int, part: Part) -> tuple[int, int]:
 def _is_accepted(tensor: Any, accepts: Accepts) -> bool:
     if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype in accepts.dtypes):
         return False
-    if not tensor.data_ptr() and tensor.numel():  # a wrapper such as a DTensor, which has no memory of its own
-        return False
-    return 1 in tensor.stride() if accepts.strided else tensor.is_contiguous()
+    # A wrapper such as a DTensor has no memory of its own.
+    has_memory = tensor.data_ptr() != 0 or tensor.numel() == 0
+    return has_memory and (1 in tensor.stride() if accepts.strided else tensor.is_contiguous())
 
 
-def _bits_of(number: float) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0]
-
-
-def _flattened(hints: dict[str, Any]) -> Iterator[_Parameter]:
+def _flattened(hints: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The parameters, with the fields of a named tuple in its place."""
     for name, hint in hints.items():
-        if typing.get_origin(hint) is Annotated:
-            kind, accepts, shape = typing.get_args(hint)
-            yield _Parameter(name, kind, accepts, tuple(shape.split()))
-        elif hint in (int, float):
-            yield _Parameter(name, hint)
+        if hint in (int, float) or typing.get_origin(hint) is Annotated:
+            yield name, hint
         else:
             yield from _flattened(typing.get_type_hints(hint, include_extras=True))
 

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -32,8 +31,7 @@ class KernelGraph:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self._kernels: list[Kernel] = []
-        self._calls: list[list[int]] = []
-        self._table = np.zeros((0, 0), np.int64)
+        self._calls = bytearray()
         # The memory is kept and not the tensors, since `.data = ...` or `.half()` gives a tensor other memory.
         self._storages: list[torch.UntypedStorage] = []
 
@@ -42,23 +40,22 @@ class KernelGraph:
         """Note the kernels that are called within, without running them."""
         with _recording_to(self), _RefuseOtherOperators():
             yield
-        self._table = np.array(self._calls, np.int64)
 
     def replay(self, rows: int, calls: int | None = None) -> None:
         """Run the first `calls` kernels, or all of them, on the first `rows` rows."""
         if not 0 < rows <= self.rows:
             raise ValueError(f"A graph of {self.rows} rows cannot be replayed for {rows}.")
-        run_calls(self._table[:calls], rows, self._kernels)
+        run_calls(self._calls, rows, self._kernels, calls)
 
     def __len__(self) -> int:
-        return len(self._calls)
+        return len(self._kernels)
 
     def add(self, kernel: Kernel, arguments: dict[str, Any]) -> None:
         rows, words = kernel.bind(arguments)
         if rows != self.rows:
             raise NotRecordable(f"{kernel.name} works on {rows} rows, and the graph on {self.rows}.")
         self._kernels.append(kernel)
-        self._calls.append(words)
+        self._calls += words
         self._storages += [value.untyped_storage() for value in arguments.values() if isinstance(value, torch.Tensor)]
 
 
@@ -69,7 +66,7 @@ def call(kernel: Kernel, **arguments: Any) -> None:
         return
     rows, words = kernel.bind(arguments)
     if rows:
-        run_calls(np.array([words], np.int64), rows, [kernel])
+        run_calls(bytearray(words), rows, [kernel])
 
 
 def constant(function: Callable[..., T], *arguments: Any) -> T:

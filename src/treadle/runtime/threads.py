@@ -39,8 +39,9 @@ def workers() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-def run_calls(table: np.ndarray, rows: int, kernels: Sequence[Kernel]) -> None:
-    """`table` has a row from `Kernel.bind` for each of `kernels`. They run in order, up to the first that fails."""
+def run_calls(calls: bytearray, rows: int, kernels: Sequence[Kernel], count: int | None = None) -> None:
+    """Run the first `count` of `kernels` in order, unless one fails. `calls` has their words from `Kernel.bind`."""
+    table = np.ndarray((len(kernels) if count is None else count, CALL_WORDS), np.int64, calls)
     parts = workers()
     counters = np.zeros(48, np.int64)
     if parts == 1:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from treadle.ops.activation import cpu, reference
 from treadle.runtime.arena import dense, temporary
-from treadle.runtime.dispatch import contiguous, has_shape, use_cpu_kernel, use_gpu_decoding_kernel
+from treadle.runtime.dispatch import KernelFunction, contiguous, has_shape, use_cpu_kernel, use_gpu_decoding_kernel
 from treadle.runtime.kernel_graph import call
 from treadle.settings.model import Activation
 
@@ -17,7 +16,7 @@ def activate(kind: Activation, x: Tensor, gate: Tensor | None = None) -> Tensor:
     """activation(x) * gate, for matrices [tokens, width]."""
     if x.ndim == 2 and has_shape(x.shape, gate):
         if use_cpu_kernel(x, gate):
-            return _Activate.apply(x.contiguous(), contiguous(gate), cpu.ACTIVATIONS.index(kind))
+            return _Activate.run(x.contiguous(), contiguous(gate), cpu.ACTIVATIONS.index(kind))
         if use_gpu_decoding_kernel(x, gate):
             from treadle.ops.activation import gpu
 
@@ -25,7 +24,7 @@ def activate(kind: Activation, x: Tensor, gate: Tensor | None = None) -> Tensor:
     return reference.activate(kind, x, gate)
 
 
-class _Activate(torch.autograd.Function):
+class _Activate(KernelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor | None, kind: int) -> Tensor:
         ctx.save_for_backward(x, gate)

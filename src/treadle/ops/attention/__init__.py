@@ -14,7 +14,7 @@ from treadle.ops.attention.spans import Spans, attend_spans, spans_over
 from treadle.ops.attention.visibility import FIXED, Segment
 from treadle.ops.noise import Noise
 from treadle.runtime.arena import dense, temporary
-from treadle.runtime.dispatch import use_cpu_kernel, use_gpu_attention
+from treadle.runtime.dispatch import KernelFunction, use_cpu_kernel, use_gpu_attention
 from treadle.runtime.kernel_graph import call
 from treadle.runtime.threads import workers
 
@@ -30,14 +30,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment] | Spans,
     has_plain_dropout = options.noise is None or isinstance(options.noise.places, int)
     if options.mask is None and has_plain_dropout and use_cpu_kernel(q, k, v, options.bias):
         bias = None if options.bias is None else F.pad(options.bias, (cpu.TILE, cpu.TILE), "replicate")
-        return _FlashAttention.apply(q, k, v, bias, torch.tensor(segments), options)
+        return _FlashAttention.run(q, k, v, bias, torch.tensor(segments), options)
     is_dense = options.mask is None and options.pattern.kind < FIXED
     if is_dense and use_gpu_attention(q) and (options.bias is None or len(q) == len(k)):
         return attend_spans(q, k, v, spans_over(tuple(segments), options.pattern, q.device), options)
     return reference.attend(q, k, v, segments, options)
 
 
-class _FlashAttention(torch.autograd.Function):
+class _FlashAttention(KernelFunction):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, segments: Tensor, options: AttentionOptions

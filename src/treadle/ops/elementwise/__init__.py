@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from treadle.ops.elementwise import cpu, reference
 from treadle.ops.noise import Noise
 from treadle.runtime.arena import temporary
-from treadle.runtime.dispatch import contiguous, has_shape, use_cpu_kernel, use_gpu_decoding_kernel
+from treadle.runtime.dispatch import KernelFunction, contiguous, has_shape, use_cpu_kernel, use_gpu_decoding_kernel
 from treadle.runtime.kernel_graph import call
 
 
@@ -16,7 +15,7 @@ def add(x: Tensor | None, y: Tensor, factor: float = 1.0) -> Tensor:
     """x + factor * y, or without an x just the second term."""
     if y.ndim == 2 and has_shape(y.shape, x):
         if use_cpu_kernel(y, x):
-            return _Add.apply(contiguous(x), y.contiguous(), factor)
+            return _Add.run(contiguous(x), y.contiguous(), factor)
         if x is not None and use_gpu_decoding_kernel(y, x):
             from treadle.ops.elementwise import gpu
 
@@ -29,11 +28,11 @@ def dropout(x: Tensor, noise: Noise | None, tokens: Tensor | None = None) -> Ten
     if noise is None:
         return x
     if tokens is None and use_cpu_kernel(x) and isinstance(noise.places, int):
-        return _Dropout.apply(x, noise)
+        return _Dropout.run(x, noise)
     return reference.dropout(x, noise, tokens)
 
 
-class _Add(torch.autograd.Function):
+class _Add(KernelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor | None, y: Tensor, factor: float) -> Tensor:
         ctx.factor = factor
@@ -48,7 +47,7 @@ class _Add(torch.autograd.Function):
         return d_x, d_y, None
 
 
-class _Dropout(torch.autograd.Function):
+class _Dropout(KernelFunction):
     """The mask is never stored, since the backward pass can draw it again."""
 
     @staticmethod
@@ -61,4 +60,4 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Dropout.apply(grad, ctx.noise), None
+        return _Dropout.run(grad, ctx.noise), None

@@ -11,7 +11,14 @@ from torch.autograd.function import once_differentiable
 from treadle.ops.linear import cpu_blocked, cpu_streaming, reference
 from treadle.ops.linear.reference import Int8
 from treadle.runtime.arena import temporary
-from treadle.runtime.dispatch import contiguous, has_shape, needs_grad, use_cpu_kernel, use_gpu_decoding_kernel
+from treadle.runtime.dispatch import (
+    KernelFunction,
+    contiguous,
+    has_shape,
+    needs_grad,
+    use_cpu_kernel,
+    use_gpu_decoding_kernel,
+)
 from treadle.runtime.kernel_graph import call
 from treadle.runtime.memory import allocate
 
@@ -38,9 +45,9 @@ def linear(x: Tensor, weight: Tensor | Int8, bias: Tensor | None = None) -> Tens
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)
         if isinstance(weight, Int8):
-            return _Int8Linear.apply(x, bias, weight) if needs_grad(x, bias) else _stream(x, weight, bias)
-        if len(x) > FEW_ROWS or needs_grad(x, weight, bias) or not weight.is_contiguous():
-            return _Linear.apply(x, weight, bias)
+            return _Int8Linear.run(x, bias, weight) if needs_grad(x, bias) else _stream(x, weight, bias)
+        if x.shape[0] > FEW_ROWS or needs_grad(x, weight, bias) or not weight.is_contiguous():
+            return _Linear.run(x, weight, bias)
         return _stream(x, weight, bias)
     if isinstance(weight, Tensor) and use_gpu_decoding_kernel(x, weight, bias) and weight.is_contiguous():
         from treadle.ops.linear import gpu
@@ -65,7 +72,7 @@ def multiply(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     if not (fits_kernel and use_cpu_kernel(a, onto) and (onto is None or onto.is_contiguous())):
         result = a @ b.to(a.dtype)
         return result if onto is None else onto.add_(result)
-    out = temporary(a, (len(a), b.shape[1])) if onto is None else onto
+    out = temporary(a, (a.shape[0], b.shape[1])) if onto is None else onto
     call(cpu_blocked.multiply, c=out, a=_with_unit_stride(a), b=_with_unit_stride(b), add=onto is not None)
     return out
 
@@ -87,11 +94,11 @@ def look_up(table: Tensor | Int8, ids: Tensor) -> Tensor:
     dtype = torch.promote_types(values.dtype, torch.float32) if values.is_cpu else values.dtype
     fits_kernel = ids.ndim == 1 and ids.dtype == torch.int64 and _is_readable(table) and values.is_contiguous()
     if fits_kernel and use_cpu_kernel(values.new_empty(0, dtype=dtype)):
-        return _LookUp.apply(table, ids.contiguous())
+        return _LookUp.run(table, ids.contiguous())
     return reference.look_up(table, ids, dtype)
 
 
-class _LookUp(torch.autograd.Function):
+class _LookUp(KernelFunction):
     @staticmethod
     def forward(ctx: Any, table: Tensor | Int8, ids: Tensor) -> Tensor:
         weights = _kernel_weights(table)
@@ -107,7 +114,7 @@ class _LookUp(torch.autograd.Function):
         return temporary(grad, ctx.shape).zero_().index_add_(0, ctx.ids, grad), None
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(KernelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
@@ -126,7 +133,7 @@ class _Linear(torch.autograd.Function):
         )
 
 
-class _Int8Linear(torch.autograd.Function):
+class _Int8Linear(KernelFunction):
     """The weights are frozen, and the gradient passes through the matrix that they stand for."""
 
     @staticmethod
@@ -147,7 +154,7 @@ class _Int8Linear(torch.autograd.Function):
 
 def _stream(x: Tensor, weight: Tensor | Int8, bias: Tensor | None) -> Tensor:
     weights = _kernel_weights(weight)
-    out = x.new_empty(x.shape[0], weights["values"].shape[0])
+    out = x.new_empty((x.shape[0], weights["values"].shape[0]))
     call(cpu_streaming.linear, out=out, x=x.contiguous(), bias=contiguous(bias), **weights)
     return out
 

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from treadle.ops.norm import cpu, reference
 from treadle.runtime.arena import dense, temporary
-from treadle.runtime.dispatch import contiguous, has_shape, use_cpu_kernel, use_gpu_decoding_kernel
+from treadle.runtime.dispatch import KernelFunction, contiguous, has_shape, use_cpu_kernel, use_gpu_decoding_kernel
 from treadle.runtime.kernel_graph import call
 from treadle.runtime.threads import workers
 
@@ -17,7 +16,7 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Ten
     """Over the last dimension: layer norm if there is a bias, and RMS norm if not."""
     if x.ndim > 1 and x.numel() and has_shape(x.shape[-1:], weight, bias):
         if use_cpu_kernel(x, weight, bias):
-            return _Normalize.apply(x.contiguous(), weight.contiguous(), contiguous(bias), eps)
+            return _Normalize.run(x.contiguous(), weight.contiguous(), contiguous(bias), eps)
         if use_gpu_decoding_kernel(x, weight, bias):
             from treadle.ops.norm import gpu
 
@@ -25,7 +24,7 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Ten
     return reference.normalize(x, weight, bias, eps)
 
 
-class _Normalize(torch.autograd.Function):
+class _Normalize(KernelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)

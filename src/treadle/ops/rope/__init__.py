@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treadle.ops.rope import cpu, reference
 from treadle.runtime.arena import temporary
-from treadle.runtime.dispatch import has_shape, needs_grad, use_cpu_kernel, use_gpu_decoding_kernel
+from treadle.runtime.dispatch import KernelFunction, has_shape, needs_grad, use_cpu_kernel, use_gpu_decoding_kernel
 from treadle.runtime.kernel_graph import call
 
 
@@ -24,7 +24,7 @@ def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float = 1.0) -
 def rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
     """Turn pairs among the first features of x [tokens, heads, width] by the angles of a `rope_table`."""
     if use_cpu_kernel(x, table) and not needs_grad(table):
-        return _Rotate.apply(x, table.contiguous(), interleaved, 1)
+        return _Rotate.run(x, table.contiguous(), interleaved, 1)
     if use_gpu_decoding_kernel(x, table) and has_shape((len(x), min(table.shape[-1], x.shape[-1]) // 2 * 2), table):
         from treadle.ops.rope import gpu
 
@@ -32,7 +32,7 @@ def rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
     return reference.rotate(x, table, interleaved)
 
 
-class _Rotate(torch.autograd.Function):
+class _Rotate(KernelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, interleaved: bool, direction: int) -> Tensor:
         ctx.inverse = (table, interleaved, -direction)
@@ -43,4 +43,4 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Rotate.apply(grad, *ctx.inverse), None, None, None
+        return _Rotate.run(grad, *ctx.inverse), None, None, None
