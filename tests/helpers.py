@@ -18,7 +18,7 @@ from treadle.model.weights import assign
 from treadle.parallel.split import Split
 from treadle.settings.data import Reading
 from treadle.settings.model import Dropout, Experts, ModelConfig, Rotary, Sparse
-from treadle.training.checkpointing import restore
+from treadle.training.checkpointing import build_trainer
 from treadle.training.job import Job
 from treadle.training.plan.hardware import Hardware
 from treadle.training.plan.resolve import resolve
@@ -113,7 +113,7 @@ def planned(**options):
 
 def trainer_for(device, split=None, **options):
     job, workload, record, _ = planned(**options)
-    return restore(job, replace(workload, split=split or Split()), record.settings, torch.device(device), None)[0]
+    return build_trainer(job, replace(workload, split=split or Split()), record.settings, torch.device(device), None)[0]
 
 
 def metrics_of(run):

@@ -10,7 +10,7 @@ from helpers import planned, trainer_for
 
 from treadle.launch.ranks import RankInfo
 from treadle.parallel.process_group import ProcessGroup
-from treadle.training.checkpointing import restore
+from treadle.training.checkpointing import build_trainer
 
 CPU = torch.device("cpu")
 
@@ -65,9 +65,9 @@ def peak_of_loading(rank, split, options, folder):
     ):
         job, workload, record, _ = planned(**options)
         arguments = (job, replace(workload, split=split), record.settings, CPU, None)
-        restore(*arguments)  # which imports and compiles what it needs
+        build_trainer(*arguments)  # which imports and compiles what it needs
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
-        restore(*arguments)
+        build_trainer(*arguments)
         (folder / f"peak-{rank}").write_text(str(resident("VmHWM") - before))

@@ -85,6 +85,34 @@ def test_a_run_does_not_resume_without_its_loss(train, tmp_path):
     with pytest.raises(TreadleError, match="loss was smoothed, and is now the usual one"):
         treadle.train(out=tmp_path / "run")
     assert_same_run(train(loss=user_code.smoothed), unbroken)
+    train("sweep", loss=functools.partial(F.cross_entropy, reduction="none", label_smoothing=0.1))
+    with pytest.raises(TreadleError, match=r"label_smoothing=0\.1.*label_smoothing=0\.2"):
+        train("sweep", loss=functools.partial(F.cross_entropy, reduction="none", label_smoothing=0.2))
+
+
+@pytest.mark.parametrize("change", ["new data", "new parameter"])
+def test_a_weight_that_on_step_replaces_trains_on_and_is_saved(train, change):
+    def at_2(name):
+        def on_step(metrics, lm):
+            if metrics["step"] == 2:
+                CHANGES[name](lm.model)
+
+        return on_step
+
+    assert_same_run(train(on_step=at_2(change)), train("in place", on_step=at_2("through data")))
+
+
+def test_on_step_cannot_freeze_a_weight_unnoticed(train, tmp_path):
+    with pytest.raises(TreadleError, match=r"froze or unfroze embedding\.weight"):
+        train(on_step=lambda _, lm: lm.model.embedding.requires_grad_(False) and False)
+    assert locate(tmp_path / "run").name == "step-000001"
+
+
+def test_a_backward_hook_comes_along_into_training(train, model_folder):
+    lm, seen = treadle.load(model_folder), []
+    lm.model.decoder.norm.register_full_backward_hook(lambda *_: seen.append(1))
+    train(model=lm)
+    assert len(seen) == 6
 
 
 def gradients_of_a_step(trainer):
@@ -170,9 +198,12 @@ def test_a_loss_a_callback_and_a_loaded_model_work_in_several_processes(train, m
 
 
 @pytest.mark.slow
-def test_what_on_step_does_to_the_weights_reaches_every_process(train, model_folder):
+def test_what_on_step_does_to_the_weights_reaches_every_process(train, model_folder, tmp_path):
     shared = {"model": model_folder, "on_step": user_code.shrink}
     assert_close(losses_of(train("split", procs=2, **shared)), losses_of(train(**shared)))
+    with pytest.raises(TreadleError, match="left a hook on head"):
+        train("hooked", procs=2, on_step=user_code.leave_hook)
+    assert locate(tmp_path / "hooked").name == "step-000001"
     with pytest.raises(TreadleError, match="divided among processes"):
         train("sharded", procs=2, shard=True, **shared)
 
@@ -183,7 +214,7 @@ def test_code_that_other_processes_could_not_import_is_refused_at_once(train, lm
     monkeypatch.setattr(user_code.smoothed, "__module__", "__main__")
     with pytest.raises(TreadleError, match=r"cannot import 'loss'.*main script or a notebook"):
         train(loss=functools.partial(user_code.smoothed), procs=2)
-    with lm.model.head.register_forward_hook(print), pytest.raises(TreadleError, match="head has a hook"):
+    with lm.model.head.register_forward_hook(print), pytest.raises(TreadleError, match="a hook on head"):
         train(model=lm, procs=2)
     assert not (tmp_path / "run").exists()
 
@@ -202,10 +233,11 @@ def test_a_changed_model_trains_as_it_scores_and_is_left_as_it_was(train, model_
         train(model=treadle.load(model_folder), **options)
 
 
-def test_a_module_of_the_user_s_own_is_not_silently_left_out_of_training(train, model_folder):
+@pytest.mark.parametrize("change", ["another forward", "another method", "a subclass"])
+def test_a_module_of_the_user_s_own_is_not_silently_left_out_of_training(train, model_folder, change):
     lm = treadle.load(model_folder)
-    CHANGES["another forward"](lm.model)
-    with pytest.raises(TreadleError, match="attention_norm' has code of its own"):
+    CHANGES[change](lm.model)
+    with pytest.raises(TreadleError, match=r"attention\w*' has code of its own"):
         train(model=lm)
 
 

@@ -59,6 +59,11 @@ def test_a_response_scores_as_it_was_generated(load, arch):
     assert_close(lm.score("The loom", result.tokens), [each.logprob for each in result.logprobs])
 
 
+def test_a_response_s_space_is_not_doubled_by_a_dummy_prefix(llama_like):
+    lm = treadle.LanguageModel(random_model(small_config(vocabulary=len(llama_like))), llama_like)
+    assert_close(lm.score("a", " a"), lm.score("a a")[-2:])
+
+
 def test_a_text_longer_than_the_context_scores_as_in_eval(lm):
     (scores,) = lm.score([PROSE[:3000]])
     result = treadle.evaluate(lm, [{"text": PROSE[:3000]}])
@@ -107,8 +112,12 @@ def test_a_prefix_decoder_reads_a_text_both_ways_and_an_empty_text_has_no_states
 
 def replace_module(model):
     class Halved(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factor = torch.nn.Parameter(torch.tensor(0.5))
+
         def forward(self, x):
-            return x / 2
+            return x * self.factor
 
     model.decoder.blocks[0].attention_norm = Halved()
 
@@ -139,7 +148,22 @@ def set_masks(model):
             module.mask = only_near
 
 
+class Contrary(SelfAttention):
+    def queries(self, x):
+        return -SelfAttention.queries(self, x)
+
+
+def attention_of(model):
+    return model.decoder.blocks[0].attention
+
+
 CHANGES = {
+    "a subclass": lambda model: setattr(attention_of(model), "__class__", Contrary),
+    "another method": lambda model: setattr(
+        attention_of(model), "queries", Contrary.queries.__get__(attention_of(model))
+    ),
+    "setting from numpy": lambda model: setattr(attention_of(model), "scale", np.float32(3)),
+    "setting as a tensor": lambda model: setattr(attention_of(model), "scale", torch.tensor(3.0)),
     "hook on a block": hook_on("decoder.blocks.0"),
     "hook on a projection": hook_on("decoder.blocks.0.attention.value"),
     "hook on the head": hook_on("head"),

@@ -330,3 +330,14 @@ def test_serving_from_within_an_event_loop_as_in_a_notebook(model_folder, monkey
     monkeypatch.setattr("uvicorn.Server.main_loop", stop_at_once)
     asyncio.run(cell())
     assert started == [True]
+
+
+def test_markers_in_a_raw_prompt_are_tokens_and_a_bare_request_gets_the_model_s_sampler(chat_folder):
+    lm, prompt = treadle.load(chat_folder), "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    ids = lm.encode_chat([{"role": "user", "content": "Hello"}])
+    expected = lm.generate(ids, max_tokens=12, seed=3, temperature=0.8, min_p=0.05).text
+    with running(lm) as url, httpx.Client(base_url=url, timeout=120) as http:
+        reply = http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 12, "seed": 3}).json()
+        kobold = http.post("/api/v1/generate", json={"prompt": prompt, "max_length": 12, "sampler_seed": 3}).json()
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    assert reply["choices"][0]["text"] == kobold["results"][0]["text"] == expected

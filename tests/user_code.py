@@ -24,3 +24,7 @@ def shrink(metrics, lm):
 
 def fail_at_2(metrics, lm):
     return 1 / (metrics["step"] - 2) > 1
+
+
+def leave_hook(metrics, lm):
+    lm.model.head.register_forward_hook(print)

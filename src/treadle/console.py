@@ -1,6 +1,7 @@
 """Progress and notes, on standard error. Users' text is never read as markup."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -64,7 +65,8 @@ def _start_bar(description: str) -> Progress:
     name = TextColumn("{task.description}", markup=False)
     status = TextColumn("{task.fields[status]}", markup=False)
     columns = (name, BarColumn(), TaskProgressColumn(), status, TimeRemainingColumn())
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+    # What the user prints is moved above the bar, unless it is on its way to a file.
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=sys.stdout.isatty())
     bar.add_task(description, total=None, status="")
     bar.start()
     return bar

@@ -303,6 +303,9 @@ class LanguageModel:
         """The response after the prompt, as `generate` would have had to write it. An empty one has no example."""
         ids, _ = self._prompt_ids(prompt, Sampling(special_tokens=special_tokens))
         check_ids(self.config, prompts=ids)
+        # A SentencePiece tokenizer puts a space before any text, so the response's own must not be added to it.
+        if isinstance(response, str) and self.tokenizer.adds_space:
+            response = response.removeprefix(" ")
         targets = np.array(self._ids("responses", response, special_tokens), np.int64)
         source = np.array(ids) if self.config.has_encoder else None
         before = self._decoder_start() or ids

@@ -14,7 +14,7 @@ from treadle.settings.fields import parse
 from treadle.settings.plotting import Plotting
 from treadle.storage import atomically
 
-_LABELS = {"loss": "loss (nats per target token)", "lr": "learning rate", "seconds": "wall time (s)"}
+_LABELS = {"loss": "loss per target token", "lr": "learning rate", "seconds": "wall time (s)"}
 _FORMATS = (".png", ".svg", ".pdf")
 
 

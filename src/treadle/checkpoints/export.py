@@ -47,9 +47,7 @@ def export(
     require_unused(out)
     checkpoint = open_checkpoint(model)
     if checkpoint.live and (changed := changes_beyond_weights(checkpoint.live)):
-        raise TreadleError(
-            f"An export holds only weights, and {changed[0]} has a hook, a mask or code of its own. Remove it first."
-        )
+        raise TreadleError(f"An export holds only weights, and this model has {changed[0]}. Undo that first.")
     config = with_context(checkpoint.config, settings.context)
     tokenizer = checkpoint.needs_tokenizer() if format == "gguf" else checkpoint.tokenizer
     if obstacle := obstacles(config, checkpoint.family, tokenizer)[format]:

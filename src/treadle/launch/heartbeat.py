@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,16 +26,20 @@ class Heartbeat:
     def __init__(self, step_timeout: float | None, send: Callable[[Phase], None] = lambda _: None) -> None:
         self._given = step_timeout
         self._send = send
-        self._times: dict[str, list[float]] = {}
+        self._slowest: dict[str, float] = {}  # seconds, for each kind of phase
+        self._counts: Counter[str] = Counter()
         self._kind = ""
         self._began = 0.0
 
     def begin(self, kind: str, step: int = 0) -> None:
         """Announce a phase. It may take ten times as long as the slowest of its kind, not counting the first."""
         now = time.monotonic()
-        times = self._times.setdefault(self._kind, [])  # the first, and the slowest since
-        times[1:] = [max([now - self._began, *times[1:]])]
-        slowest = {name: seconds[-1] for name, seconds in self._times.items()}
+        if self._kind:  # the phase that has just ended
+            took = now - self._began
+            is_first_or_second = self._counts[self._kind] < 2  # the second replaces the first, which may have compiled
+            self._slowest[self._kind] = took if is_first_or_second else max(took, self._slowest[self._kind])
+            self._counts[self._kind] += 1
+        slowest = self._slowest
         self._kind = kind
         self._began = now
         timeout = self._given or max(_LEAST_SECONDS, 10 * slowest.get(STEP, 0))

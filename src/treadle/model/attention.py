@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from treadle import ops
+from treadle.errors import TreadleError
 from treadle.model.cache import LayerCache
 from treadle.model.layers import Linear, Norm
 from treadle.model.positions import PositionInfo
@@ -75,6 +76,8 @@ class CrossAttention(Attention):
         self, x: Tensor, tokens: Tokens, source: tuple[Tensor, Tokens] | LayerCache, training: ForwardContext | None
     ) -> Tensor:
         """`source` is the encoder's output with its tokens, or the keys and values that were made from them earlier."""
+        if hasattr(self, "mask"):
+            raise TreadleError("Only self attention takes a mask.")
         q = self.queries(x)
         options = ops.AttentionOptions(self.scale, noise=noise(training, self.config.dropout.attention, 0))
         if isinstance(source, LayerCache):

@@ -3,6 +3,7 @@
 Fast paths skip Python, and caches keep results, so both must know when the model is no longer what it was.
 """
 
+import numbers
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from treadle.errors import TreadleError
 from treadle.model.transformer import Transformer
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 # These are keyed alike, and say how each hook is to be called.
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
@@ -28,9 +30,10 @@ class ModelWatch:
     def has_changed(self) -> bool:
         structure = self._structure
         signature = self._signature
-        had_passing_hook = self._saw_hook and not self._runs_other_code
+        # A hook that was added and removed since then is gone, but what it did is still in the KV cache.
+        hook_came_and_went = self._saw_hook and not self._runs_other_code
         self._look()
-        return had_passing_hook or structure != self._structure or not torch.equal(signature, self._signature)
+        return hook_came_and_went or structure != self._structure or not torch.equal(signature, self._signature)
 
     def runs_other_code(self) -> bool:
         """Quick enough for every step. It sees a new hook at once, and other code after `has_changed`."""
@@ -64,35 +67,46 @@ def hook_tables(modules: list[nn.Module]) -> list[dict[int, Any]]:
 
 @torch.no_grad()
 def weight_signature(tensors: list[Tensor]) -> Tensor:
-    """Numbers that change when the weights do. It costs about as much as decoding one token.
+    """Numbers that change when the weights do. On a CPU it costs about as much as decoding one token.
 
     PyTorch's version counters would be free, but they miss `weight.data` and NumPy views. So each matrix is
-    multiplied by a fixed random vector, and what is small is taken whole.
+    multiplied by a fixed random vector, and what is small is taken whole. Results are compared as bits, NaN included.
     """
-    widest = max(tensor.shape[-1] for tensor in tensors)
-    probe = torch.randn(1, widest, generator=torch.Generator().manual_seed(0))
+    matrices = [tensor for tensor in tensors if tensor.ndim == 2]
+    widest = max(matrix.shape[1] for matrix in matrices)
+    device = matrices[0].device
+    probe = torch.randn(1, widest, generator=torch.Generator().manual_seed(0)).to(device)
     parts = []
     for tensor in tensors:
-        if tensor.ndim == 2 and tensor.is_floating_point():
+        if tensor.ndim == 2:
             row = probe[:, : tensor.shape[1]]
-            tensor = ops.linear(row if tensor.is_cpu else row.to(tensor), tensor)
-        elif tensor.ndim == 2:  # the values of an int8 matrix
-            tensor = ops.linear(probe[:, : tensor.shape[1]], _unscaled(tensor))
-        parts.append(tensor.flatten().float().cpu())
-    return torch.cat(parts).nan_to_num()
+            if tensor.dtype == torch.int8:
+                tensor = ops.linear(row, _unscaled(tensor))
+            elif tensor.is_cpu:
+                tensor = ops.linear(row.cpu(), tensor)
+            else:  # a product in 16 bits could round a small change away, so a sum of the bits joins it
+                parts.append(tensor.contiguous().view(torch.int16).sum(1, dtype=torch.int32))
+                tensor = ops.linear(row.to(tensor), tensor)
+        parts.append(tensor.flatten().float().contiguous().view(torch.int32).to(device))
+    return torch.cat(parts).cpu()
 
 
 def changes_beyond_weights(model: Transformer) -> list[str]:
-    """The names of the modules that differ from a newly built model's in more than their weights' values."""
+    """What sets the model apart from a newly built one, but for its weights' values. Each is put in a few words."""
     built = dict(Transformer(model.config).named_modules())
-    return [
-        name or "the model"
-        for name, module in model.named_modules()
-        if name not in built
-        or any(getattr(module, table) for table in _FORWARD_HOOKS)
-        or _is_foreign(module)
-        or _settings_of(module) != _settings_of(built[name])
-    ]
+    changes = []
+    for name, module in model.named_modules():
+        where = name or "the model"
+        if name not in built or _is_foreign(module):
+            changes.append(f"code of its own in {where}")
+            continue
+        if any(getattr(module, table) for table in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS)):
+            changes.append(f"a hook on {where}")
+        for key, value in _changed_settings(module, built[name]).items():
+            changes.append(
+                f"{where}.{key} = {getattr(value, '__name__', type(value).__name__) if callable(value) else value}"
+            )
+    return changes
 
 
 def copy_changes(source: Transformer, target: Transformer) -> None:
@@ -105,12 +119,11 @@ def copy_changes(source: Transformer, target: Transformer) -> None:
                 "Make the same change with a forward hook."
             )
         twin = target.get_submodule(name)
-        for table in (*_FORWARD_HOOKS, *_HOOK_OPTIONS):
+        for table in (*_FORWARD_HOOKS, *_BACKWARD_HOOKS, *_HOOK_OPTIONS):
             getattr(twin, table).update(getattr(module, table))
-        usual = _settings_of(built[name])
-        for key, value in _settings_of(module).items():
-            if usual.get(key) != value:
-                setattr(twin, key, value)
+        twin._is_full_backward_hook = module._is_full_backward_hook
+        for key, value in _changed_settings(module, built[name]).items():
+            setattr(twin, key, value)
 
 
 def _structure_of(module: nn.Module) -> tuple[Any, ...]:
@@ -121,19 +134,30 @@ def _structure_of(module: nn.Module) -> tuple[Any, ...]:
 
 
 def _is_foreign(module: nn.Module) -> bool:
-    home = getattr(module.forward, "__globals__", {}).get("__name__", "")  # `__module__` is copied by decorators
-    return not (home.startswith("treadle.model.") or isinstance(module, nn.ModuleList))
+    """Whether its class, its `forward` or another of its methods is not ours."""
+    if type(module) is nn.ModuleList:
+        return False
+    # The globals show where a function was written. A decorator would have copied `__module__`.
+    homes = (type(module).__module__, getattr(module.forward, "__globals__", {}).get("__name__", ""))
+    has_new_method = any(callable(value) for key, value in vars(module).items() if key not in ("forward", "mask"))
+    return has_new_method or not all(home.startswith("treadle.model.") for home in homes)
 
 
 def _settings_of(module: nn.Module) -> dict[str, Any]:
     """Plain attributes, such as an attention's scale, pattern and mask."""
-    return {
-        key: value
-        for key, value in vars(module).items()
-        if key not in ("training", "forward")
-        and not key.startswith("_")
-        and (isinstance(value, int | float | ops.Pattern) or callable(value))
-    }
+    settings = {}
+    for key, value in vars(module).items():
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.item()
+        is_setting = isinstance(value, numbers.Real | ops.Pattern) or key == "mask"
+        if is_setting and key != "training" and not key.startswith("_"):
+            settings[key] = value
+    return settings
+
+
+def _changed_settings(module: nn.Module, built: nn.Module) -> dict[str, Any]:
+    usual = _settings_of(built)
+    return {key: value for key, value in _settings_of(module).items() if usual.get(key) != value}
 
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:

@@ -73,6 +73,7 @@ class Block(nn.Module):
             x = ops.add(x, ops.dropout(change, noise(training, self.config.dropout.residual, site)))
             return norm(x) if norm is not None and self.is_post_norm else x
 
+        # The numbers 0 to 5 name the places with dropout, so that each draws from a random stream of its own.
         block_input = x
         normed = read(x, self.attention_norm)
         change = self.attention(normed, tokens, positions, cache, within(training, 0))

@@ -146,6 +146,11 @@ class Tokenizer:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     @functools.cached_property
+    def adds_space(self) -> bool:
+        """Whether every text gets a space before it, as SentencePiece's dummy prefix."""
+        return any(self.token_text(token).startswith(" ") for token in self.encode("a")[:1])
+
+    @functools.cached_property
     def keeps_line_breaks(self) -> bool:
         """T5's turns them into spaces."""
         return "\n" in self.decode(self.encode("a\nb"))

@@ -92,7 +92,7 @@ class CheckpointWriter:
         write_loss_plot(self._folder.path, at.step)
 
 
-def restore(
+def build_trainer(
     job: Job, workload: Workload, decided: TrainSettings, device: torch.device, saved: Path | None
 ) -> tuple[Trainer, Progress]:
     """A trainer as it was at the checkpoint `saved`, or without one as it is at the run's start."""

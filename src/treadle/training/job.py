@@ -72,7 +72,7 @@ class Job(NamedTuple):
         return Job(parse(TrainSettings, values), data, valid, loaded, **functions)
 
     def supervise(self) -> Outcome | None:
-        """Train in other processes, under a watchdog."""
+        """Have a watchdog call `train.run` in a worker. Only the worker imports that, and PyTorch with it."""
         for name in ("loss", "on_step"):
             _require_importable(name, getattr(self, name))
         settings = self.settings
@@ -83,7 +83,10 @@ class Job(NamedTuple):
 def name_of(function: Any) -> str:
     """What a run records of a function. It is compared when the run resumes, and never imported."""
     if isinstance(function, functools.partial):
-        return name_of(function.func)
+        plain = (int, float, str)  # the text of other objects may differ from one process to the next
+        given = [repr(value) for value in function.args if isinstance(value, plain)]
+        given += [f"{key}={value!r}" for key, value in sorted(function.keywords.items()) if isinstance(value, plain)]
+        return f"{name_of(function.func)}({', '.join(given)})"
     return getattr(function, "__name__", type(function).__name__)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import itertools
 import math
-import numbers
 import statistics
 import time
 from collections.abc import Callable
@@ -22,7 +21,8 @@ from treadle.parallel.process_group import ProcessGroup
 from treadle.runs import saved_steps, step_of
 from treadle.runtime.devices import peak_flops
 from treadle.scoring import score
-from treadle.training.checkpointing import CheckpointWriter, restore
+from treadle.training.callback import call_back
+from treadle.training.checkpointing import CheckpointWriter, build_trainer
 from treadle.training.job import Job
 from treadle.training.losses import UserCodeFailed
 from treadle.training.optimizers import learning_rate
@@ -30,7 +30,7 @@ from treadle.training.plan import defaults
 from treadle.training.plan.records import OptimizerPlan, ReportPlan, StepPlan
 from treadle.training.plan.workload import Workload
 from treadle.training.run_folder import Progress, Record, RunFolder
-from treadle.training.samples import draw_sample, keeping_replicas_equal, live_model
+from treadle.training.samples import draw_sample, live_model
 from treadle.training.step import PartlyUpdated, Trainer
 from treadle.training.trackers import tracking
 
@@ -80,7 +80,8 @@ class Loop:
         self._restore()
         settings = self._record.settings
         trackers = settings.log if self._group.is_first else ()
-        with tracking(trackers, self._folder.path, settings, self._at.step and self._at.step + 1) as track:
+        first_logged = self._at.step + 1 if self._at.step else 0  # a new run logs its held-out loss as step 0
+        with tracking(trackers, self._folder.path, settings, first_logged) as track:
             if self._at.step:
                 note(f"Resuming after step {self._at.step}.")
             elif self._reports.valid_first and self._workload.valid:
@@ -164,7 +165,11 @@ class Loop:
             is_best = loss < self._best_loss
             self._best_loss = min(self._best_loss, loss)
             self._validations_since_best = 0 if is_best else self._validations_since_best + 1
-        failure = self._call_back(self._job.on_step, metrics) if self._job.on_step else None
+        failure = None
+        if on_step := self._job.on_step:
+            self._heartbeat.begin(CALLBACK)
+            verdict = call_back(on_step, metrics, self._trainer.sharded, self._workload, self._group)
+            self._stopped_by_callback, failure = verdict
         if self._group.is_first:
             self._folder.log(metrics)
             track(metrics)
@@ -265,27 +270,6 @@ class Loop:
         replicas = self._group.size // ranks  # under tensor and pipeline parallelism, these all have the same sum
         return self._group.total(nats)[0] / replicas / sum(len(example.targets) for example in valid)
 
-    def _call_back(self, on_step: Callable[..., Any], metrics: dict[str, Any]) -> TreadleError | None:
-        """Call `on_step` in the first process. If it raises, the error is returned, so that the run can save first."""
-        self._heartbeat.begin(CALLBACK)
-        sharded = self._trainer.sharded
-        stop = False
-        failure = None
-        with keeping_replicas_equal(sharded, self._group), live_model(sharded, self._workload, self._group) as lm:
-            if lm:
-                given = dict(metrics)
-                try:
-                    stop = bool(on_step(given, lm))
-                    added = {name: value for name, value in given.items() if name not in metrics}
-                    metrics |= {name: float(value) for name, value in added.items() if _is_number(value)}
-                except Exception as error:
-                    failure = UserCodeFailed.within("on_step", error)
-                    failure.__cause__ = error
-        for parameter in sharded.trained.values():
-            parameter.grad = None  # a backward pass of the user's must not count towards the next step
-        self._stopped_by_callback, failure = self._group.broadcast((stop, failure))
-        return failure
-
     def _sample(self) -> None:
         self._heartbeat.begin("sample")
         report = self._record.settings.report
@@ -306,7 +290,7 @@ class Loop:
         """Take up the newest checkpoint, or the beginning."""
         self._heartbeat.begin("loading")
         newest = self._group.broadcast(next(reversed(saved_steps(self._folder.path)), None))
-        self._trainer, self._at = restore(self._job, self._workload, self._record.settings, self._device, newest)
+        self._trainer, self._at = build_trainer(self._job, self._workload, self._record.settings, self._device, newest)
         so_far = None
         if self._group.is_first:
             self._folder.rewind_metrics(self._at.step)
@@ -332,7 +316,3 @@ class Loop:
     def _write_record(self) -> None:
         if self._group.is_first:
             self._folder.write_record(self._record)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle import ops
 from treadle.data.batches import Batch, PackedSequence, token_count
-from treadle.data.objectives import Example
+from treadle.data.objectives import PAIR, Example
 from treadle.data.padding import padded
 from treadle.parallel.sharded_model import ShardedModel
 from treadle.settings.model import ModelConfig
@@ -23,7 +23,7 @@ class MicroBatch(NamedTuple):
 
     batch: Batch
     kinds: Tensor  # of each target: the index of its denoiser, or one past the last for a pair
-    factors: Tensor  # [3]: on a target's loss, on an expert layer's imbalance, and on its share of the metrics
+    factors: Tensor  # [3]: the factor on each target's loss, that on an expert layer's imbalance, and 0 for a stand-in
 
 
 class StepBatch(NamedTuple):
@@ -69,7 +69,8 @@ def step_batch(rows: Sequence[PackedSequence], workload: Workload, plan: StepPla
 
 
 def _kinds(examples: Sequence[Example], count: int) -> np.ndarray:
-    return np.repeat([example.denoiser % count for example in examples], [len(example.targets) for example in examples])
+    kinds = [count - 1 if example.denoiser == PAIR else example.denoiser for example in examples]
+    return np.repeat(kinds, [len(example.targets) for example in examples])
 
 
 def _routed_tokens(config: ModelConfig, examples: Sequence[Example]) -> int:

@@ -3,20 +3,18 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from treadle.console import printable
 from treadle.data.corpus import LENGTH, PROMPT
 from treadle.data.objectives import PAIR
 from treadle.errors import TreadleError
 from treadle.language_model import GAP, LanguageModel
-from treadle.model import Document, Tokens
-from treadle.model.changes import changes_beyond_weights, weight_signature
+from treadle.model import Tokens
 from treadle.parallel.process_group import ProcessGroup
 from treadle.parallel.sharded_model import ShardedModel
 from treadle.sampling.defaults import sampler_of
@@ -31,26 +29,24 @@ def live_model(sharded: ShardedModel, workload: Workload, group: ProcessGroup) -
     Where the weights are divided, the first process sends each forward pass's tokens to the others, which repeat it.
     """
     model = sharded.model
-    arguments = (model, workload.tokenizer, workload.context, False, workload.origin.family)
+    options: dict[str, Any] = {"context": workload.context, "speculate": False, "family": workload.origin.family}
     if not sharded.split.divides_weights:
-        yield LanguageModel(*arguments) if group.is_first else None
+        yield LanguageModel(model, workload.tokenizer, **options) if group.is_first else None
         return
 
+    # A forward pass takes the decoder's tokens, and the encoder's or None.
     def send(_: Any, inputs: tuple[Tokens | None, ...]) -> None:
-        group.broadcast([side and (side.ids.cpu().numpy(), side.documents) for side in inputs])
-
-    def received(ids: np.ndarray, documents: Sequence[Document]) -> Tokens:
-        return Tokens.pack([ids], documents, sharded.device)
+        group.broadcast([(tokens.ids.cpu().numpy(), tokens.documents) for tokens in inputs if tokens is not None])
 
     try:
         if group.is_first:
             with model.register_forward_pre_hook(send, prepend=True):
-                yield _DividedModel(*arguments, shared=False)
+                yield _DividedModel(model, workload.tokenizer, **options, shared=False)
             group.broadcast(None)
         else:
             while (inputs := group.broadcast(list[Any]())) is not None:
                 with torch.no_grad():
-                    model(*(side and received(*side) for side in inputs))
+                    model(*(Tokens.pack([ids], documents, sharded.device) for ids, documents in inputs))
             yield None
     finally:
         sharded.reshard()
@@ -67,23 +63,6 @@ class _DividedModel(LanguageModel):
 
     checkpoint = hidden_states = _refuse
     model = property(_refuse)
-
-
-@contextlib.contextmanager
-def keeping_replicas_equal(sharded: ShardedModel, group: ProcessGroup) -> Iterator[None]:
-    """Under data parallelism, give every process whatever the first does to its weights within."""
-    if group.size == 1 or sharded.split.divides_weights:
-        yield
-        return
-    weights = list(sharded.weights.values())
-    before = weight_signature(weights) if group.is_first else None
-    yield
-    changed = before is not None and not torch.equal(before, weight_signature(weights))
-    changed, hooked = group.broadcast((changed, group.is_first and changes_beyond_weights(sharded.model)))
-    if hooked:
-        raise TreadleError(f"'on_step' left a hook or a mask on {hooked[0]}, which the other processes do not have.")
-    for weight in weights if changed else ():
-        dist.broadcast(weight, 0)
 
 
 def draw_sample(lm: LanguageModel, workload: Workload, prompt: str | None, length: int) -> str:

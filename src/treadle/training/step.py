@@ -114,8 +114,9 @@ class Trainer:
         """This process's part of one micro-batch's loss. It also adds to the `sums`."""
         batch = micro_batch.batch
         coordinates = self.sharded.coordinates
-        per_target, per_imbalance, in_metrics = micro_batch.factors
-        in_metrics = in_metrics * (coordinates["tensor"] == 0)  # the other tensor ranks have the same numbers
+        per_target, per_imbalance, is_real = micro_batch.factors
+        # Neither a stand-in counts in the metrics, nor a tensor rank but the first, since all have the same numbers.
+        in_metrics = is_real * (coordinates["tensor"] == 0)
         loss = per_target.new_zeros(())
         autocast = torch.autocast(self.sharded.device.type, torch.bfloat16) if self._plan.is_bf16 else None
         with autocast or contextlib.nullcontext():

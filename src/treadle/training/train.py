@@ -146,7 +146,7 @@ def _in_other_processes(job: Job) -> Outcome | None:
         return job.supervise()
     if changed := changes_beyond_weights(job.loaded.live):
         raise TreadleError(
-            f"{changed[0]} has a hook, a mask or code of its own, which cannot go to other processes. "
+            f"The model has {changed[0]}, which cannot go to other processes. "
             "Train in this process, with procs=1 and no step_timeout."
         )
     with tempfile.TemporaryDirectory() as copy:

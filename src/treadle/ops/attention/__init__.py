@@ -53,7 +53,7 @@ class _FlashAttention(KernelFunction):
         }
         noise = options.noise or Noise(0, 0, 0)
         ctx.numbers = {
-            "scale": options.scale,
+            "scale": float(options.scale),
             "dropout_key": noise.key,
             "dropout_threshold": noise.threshold,
             "first_token": noise.places,

@@ -45,7 +45,7 @@ def attend_cached(
         if use_cpu_kernel(q, keys, values, bias):
             out = temporary(q)
             cache = {"keys": keys, "values": values, "slots": slots.contiguous(), "positions": positions.contiguous()}
-            queries = {"q": q.contiguous(), "scale": options.scale, "bias": bias, "lengths": contiguous(lengths)}
+            queries = {"q": q.contiguous(), "scale": float(options.scale), "bias": bias, "lengths": contiguous(lengths)}
             call(cpu.attend, out=out, **queries, **cache, **options.pattern._asdict())
             return out
         if options.pattern.kind < FIXED and _fits_gpu(q, keys, values, slots, positions):

@@ -32,7 +32,7 @@ class _Normalize(KernelFunction):
         ctx.eps = eps
         out = temporary(x)
         by_token = (x.shape[0], -1, x.shape[-1])  # a token has a vector for each head, or just one
-        call(cpu.normalize, out=out.view(by_token), x=x.view(by_token), weight=weight, bias=bias, eps=eps)
+        call(cpu.normalize, out=out.view(by_token), x=x.view(by_token), weight=weight, bias=bias, eps=float(eps))
         return out
 
     @staticmethod

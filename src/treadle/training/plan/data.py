@@ -77,7 +77,7 @@ class TrainingData:
         )
 
 
-def taught(tokenizer: Tokenizer, sources: Sources, corpus: Corpus) -> Tokenizer:
+def with_data_framing(tokenizer: Tokenizer, sources: Sources, corpus: Corpus) -> Tokenizer:
     """A copy that remembers the data's columns and framing, for `eval`, `generate` and an export."""
     summary = corpus.summary
     reading = sources.training[0].reading

@@ -7,7 +7,8 @@ from treadle.settings.training import OptimizerName
 from treadle.training.optimizers import SMALL_SIDE
 
 TIMED_WARMUP = 10  # steps; under --minutes the total is not known until they have been timed
-WITH_VALIDATION = 1.05  # what validation at its default interval makes of a step's time
+WITH_VALIDATION = 1.05  # validating at the default interval adds 5% to the time
+_FLOPS_BETWEEN_SAVES = 3e15  # some seconds of a fast card
 DECAY = {"linear": 0.6, "cosine": 1.0}  # the share of the steps over which the learning rate falls
 
 
@@ -27,8 +28,11 @@ def valid_every(rows: float, batch: int, step_flops: float, steps: int | None) -
     Each new best is saved, which on an accelerator costs many steps' time. So there, where `step_flops` is not 0,
     validations are rarer, though even a short run gets five.
     """
-    worth_saving = min(math.ceil((steps or 2**40) / 5), max(3e15 / step_flops, 200)) if step_flops else 0
-    return int(max(10, round(max(7 * rows / batch, worth_saving), -1)))
+    interval = 7 * rows / batch  # scoring a row costs a third of training on it, and 20 / 3 is about 7
+    if step_flops:
+        between_saves = max(_FLOPS_BETWEEN_SAVES / step_flops, 200)
+        interval = max(interval, min(between_saves, math.ceil(steps / 5)) if steps else between_saves)
+    return int(max(10, round(interval, -1)))
 
 
 def pretraining_lr(config: ModelConfig, optimizer: OptimizerName) -> float:

@@ -25,11 +25,14 @@ def updates_in_backward(optimizer: OptimizerName, plan: StepPlan, batch: int, sp
 class Footprint:
     """Of the first stage of a pipeline, which needs the most. Counts are of fp32 numbers until the end."""
 
-    def __init__(self, workload: Workload, on_cpu: bool, gpu_attention: bool, custom_loss: bool) -> None:
+    def __init__(
+        self, workload: Workload, on_cpu: bool, gpu_attention: bool, custom_loss: bool, may_have_masks: bool
+    ) -> None:
         self._workload = workload
         self._on_cpu = on_cpu
         self._gpu_attention = gpu_attention
         self._custom_loss = custom_loss
+        self._may_have_masks = may_have_masks
         config = workload.config
         split = workload.split
         model, trained = workload.shapes_only()
@@ -145,7 +148,7 @@ class Footprint:
             uses_reference = is_sparse and (not plan.compile or config.dropout.attention > 0)
         else:
             uses_reference = eager or plan.padded
-        if uses_reference:  # which holds a block of attention logits, with its masks
+        if uses_reference or self._may_have_masks:  # it holds a block of attention logits, with their masks
             context = self._workload.context
             queries_at_once = tokens * min(1, 512 / context) if plan.padded else min(context, 1024)
             working += queries_at_once * context * config.heads / parts * (10 if config.dropout.attention else 4)

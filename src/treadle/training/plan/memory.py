@@ -16,6 +16,7 @@ from treadle.training.job import Job
 from treadle.training.plan.footprint import Footprint
 from treadle.training.plan.hardware import Hardware
 from treadle.training.plan.records import StepPlan
+from treadle.training.plan.resuming import code_of
 from treadle.training.plan.workload import Workload
 
 _LATER_IMPORTS = 130 * 2**20  # the kernels' compiler, the plotting library, and PyTorch's own late imports
@@ -47,8 +48,12 @@ def plan_memory(
     on_cpu = hardware.device.type == "cpu"
     precision = asked.precision or ("bf16" if hardware.has_bf16 else "fp32")
     fuses_attention = hardware.compiles and precision == "bf16" and is_usual_head(workload.config.head_width)
+    # The kernels cannot run a mask, so a changed model is planned for as if it ran on the reference.
+    is_changed = "model" in code_of(job)
     base, budget = _room(asked.memory, workload, hardware)
-    footprint = Footprint(workload, on_cpu, fuses_attention, custom_loss=job.loss is not None)
+    footprint = Footprint(
+        workload, on_cpu, fuses_attention, custom_loss=job.loss is not None, may_have_masks=is_changed
+    )
 
     was_compiled = bool(earlier and earlier.compile and hardware.compiles)
     fixed: dict[str, Any] = {

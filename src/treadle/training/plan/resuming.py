@@ -79,7 +79,7 @@ def code_of(job: Job) -> dict[str, str]:
     """Names for the Python that shapes each step, so that a resume without it does not go on as something else."""
     code = {"loss": name_of(job.loss)} if job.loss else {}
     if isinstance(job.loaded, Checkpoint) and job.loaded.live and (changed := changes_beyond_weights(job.loaded.live)):
-        code["model"] = f"changed at {', '.join(changed)}"
+        code["model"] = f"one with {', '.join(changed)}"
     return code
 
 

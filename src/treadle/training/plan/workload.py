@@ -26,7 +26,7 @@ from treadle.text.chat import with_template_file
 from treadle.training.flops import training_flops
 from treadle.training.job import Job
 from treadle.training.plan import defaults
-from treadle.training.plan.data import Sources, TrainingData, taught
+from treadle.training.plan.data import Sources, TrainingData, with_data_framing
 from treadle.training.plan.origin import Origin, find_origin, is_fresh
 
 _DEFAULT_CONTEXT = 1024  # for a checkpoint whose own is longer
@@ -42,7 +42,7 @@ class Workload:
     from_scratch: bool
     cooccurrence_init: bool
     lora_rank: int  # 0 to train all the weights
-    untrained: dict[str, int]  # embeddings that this run made or grew, each with its first new row
+    untrained: dict[str, int]  # embeddings that this run grew, each with its first row that the origin never trained
     # The data
     objective_name: ObjectiveName
     objective: Objective
@@ -100,7 +100,7 @@ def build_workload(job: Job, saved: Checkpoint | None, processes: int, commit: s
     split = choose_split(processes, *ways, origin.config, settings.batch or processes)
 
     data = TrainingData.read(sources, origin.tokenizer, by_reply=arch != "causal")
-    tokenizer = taught(origin.tokenizer, sources, data.corpus)
+    tokenizer = with_data_framing(origin.tokenizer, sources, data.corpus)
     tokenizer, objective = _objective(objective_name, arch, context, settings, tokenizer, data.corpus)
 
     config = with_context(origin.config, max(context, objective.limits.target_context))
