@@ -52,6 +52,9 @@ class Pipeline(nn.Module):
         self._losses: Iterator[Callable[[], Tensor]] = iter(losses)
         unused = torch.zeros(len(losses), device=device)
         self._schedule.step(*(() if self._stage else (unused,)), target=unused, return_outputs=False)
+        # These hold autograd's graph, whose hooks refer back here. The garbage collector cannot see that cycle, so it
+        # would keep the model and its process groups for good.
+        self._arriving = self._leaving = unused
 
     def forward(self, message: Tensor) -> Tensor:
         self._arriving = message

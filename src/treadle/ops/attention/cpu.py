@@ -306,8 +306,7 @@ def _backward_tile(
         d_copy = floats(d_out_rows + 4 * i * width)
         total = ZERO  # the mean of d_weights under the softmax equals out · d_out
         for d in range(width):
-            q_copy[d] = q[d] * scale
-            d_copy[d] = d_row[d]
+            q_copy[d], d_copy[d] = q[d] * scale, d_row[d]
             total += out[d] * d_row[d]
         mean[i] = total
         scales[i] = scale
