@@ -41,9 +41,11 @@ def call_back(
                 failure = UserCodeFailed.within("on_step", error)
                 failure.__cause__ = error
                 verdict = Verdict(failure=failure)
-            metrics |= {
-                name: float(value) for name, value in given.items() if name not in metrics and _is_number(value)
-            }
+            for name, value in given.items():
+                if isinstance(value, Tensor) and value.numel() == 1:
+                    value = value.item()
+                if isinstance(value, numbers.Real):
+                    metrics.setdefault(name, float(value))
 
     if is_reachable and (problem := _adopt_changes(sharded, parameters)) and not verdict.failure:
         verdict = Verdict(failure=UserCodeFailed(f"'on_step' {problem}."))
@@ -77,7 +79,3 @@ def _adopt_changes(sharded: ShardedModel, before: dict[str, tuple[Any, bool]]) -
     if sharded.split.processes > 1 and (changes := changes_beyond_weights(model)):
         return f"left {changes[0]}, which the other processes do not have"
     return problem
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
