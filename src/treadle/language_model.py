@@ -73,7 +73,6 @@ class LanguageModel:
         shared: bool = True,
     ) -> None:
         """`shared` says that the caller keeps hold of `model`, and may change it."""
-        self._model = model
         self._family = family
         self.config = model.config
         self.context = context or model.config.context
@@ -86,7 +85,7 @@ class LanguageModel:
     def model(self) -> Transformer:
         """The `torch.nn.Module` itself. Hooks on it, and changes to its weights, take effect in every later call."""
         self.engine.watch_model()
-        return self._model
+        return self.engine.model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -137,7 +136,7 @@ class LanguageModel:
 
     def checkpoint(self) -> Checkpoint:
         """The model as it is now, for export or training."""
-        return Checkpoint.of(self._model, self._tokenizer, self._family)
+        return Checkpoint.of(self.engine.model, self._tokenizer, self._family)
 
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:
@@ -161,7 +160,8 @@ class LanguageModel:
         *source, target = given.values()
         if not 0 <= prefix <= len(target):
             raise TreadleError(f"'prefix' is {prefix}, and must be from 0 to {len(target)}.")
-        return self._model.logits(uncached_hidden(self._model, target, prefix, source[0] if source else None)).float()
+        model = self.engine.model
+        return model.logits(uncached_hidden(model, target, prefix, source[0] if source else None)).float()
 
     def score(self, texts: Any, responses: Any = None, *, special_tokens: bool = True) -> Any:
         """For each text, the log-probability of each of its tokens. With `responses`, those of each response's tokens.
@@ -180,7 +180,7 @@ class LanguageModel:
                 )
             pairs = enumerate(zip(prompts, answers, strict=True))
             examples = [self._pair_examples(index, *pair, special_tokens) for index, pair in pairs]
-        results = scoring.log_probs(self._model, examples)
+        results = scoring.log_probs(self.engine.model, examples)
         return results if many else results[0]
 
     def hidden_states(self, texts: Any, layer: int = -1, *, special_tokens: bool = True) -> Any:
@@ -197,7 +197,7 @@ class LanguageModel:
         ]
         for index, tokens in enumerate(ids):
             self._require_room(f"Text {index}", len(tokens))
-        results = scoring.hidden_states(self._model, ids, layer % (blocks + 1))
+        results = scoring.hidden_states(self.engine.model, ids, layer % (blocks + 1))
         return results if many else results[0]
 
     @overload

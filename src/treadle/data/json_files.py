@@ -65,7 +65,7 @@ def _json_values(file: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
     more = True
     while True:
         start = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
-        line = line + text.count("\n", at, start)
+        line += text.count("\n", at, start)
         at = start
         first = text[at : at + 1]
         if first and in_array is None:
@@ -74,7 +74,7 @@ def _json_values(file: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
             continue
         if first == "]" and in_array:
             in_array = False
-            at = at + 1
+            at += 1
             continue
         try:
             row, end = decoder.raw_decode(text, at)
@@ -90,7 +90,7 @@ def _json_values(file: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
             cause = getattr(error, "msg", "nested too deeply") if first else "the array is never closed"
             raise TreadleError(f"{path}, line {line}: not valid JSON ({cause.removesuffix(' at')}).") from None
         yield row, f"{path}, line {line}"
-        line = line + text.count("\n", at, end)
+        line += text.count("\n", at, end)
         at = end
 
 

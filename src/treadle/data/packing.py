@@ -147,7 +147,7 @@ def _plan(
             if not fits:
                 if not used:
                     return pieces[:0]
-                row = row + 1
+                row += 1
                 used = 0
                 used_targets = 0
                 continue
@@ -160,8 +160,8 @@ def _plan(
             piece.length = taken
             piece.denoiser = denoiser
             piece.rate = rate
-            count = count + 1
-            offset = offset + taken
-            used = used + first
-            used_targets = used_targets + second
+            count += 1
+            offset += taken
+            used += first
+            used_targets += second
     return pieces[:count].copy()

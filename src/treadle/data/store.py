@@ -137,7 +137,7 @@ class _Tally:
 
     def add(self, encoded: Encoded) -> None:
         summary = self.summary
-        (content, kind, _) = encoded.record
+        content, kind, _ = encoded.record
         if isinstance(content, Dropped):
             summary.dropped[content.reason] += 1
             return

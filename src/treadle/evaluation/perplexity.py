@@ -155,8 +155,8 @@ def _measure(lm: LanguageModel, corpus: Corpus, objective: Objective, limit: int
     read = 0
     with progress("Scoring", None if limit else corpus.tokens) as show:
         for example, losses, _ in score(lm.engine.model, _examples(corpus, objective, limit)):
-            nats = nats + float(losses.sum(dtype=np.float64))
-            tokens = tokens + len(losses)
+            nats += float(losses.sum(dtype=np.float64))
+            tokens += len(losses)
             size += int(lm.tokenizer.byte_lengths[example.targets].sum())
             read += token_count(example)
             show(read)

@@ -136,7 +136,7 @@ class _Attempt(contextlib.ExitStack):
                     ready.send(self._orders)
                 elif kind == "phase":
                     rank.phase = value
-                    rank.phases = rank.phases + 1
+                    rank.phases += 1
                     self._quiet = 0.0
                 elif kind != "ranks":
                     rank.ending = (kind, value)

@@ -41,9 +41,8 @@ def use_gpu_kernel(x: torch.Tensor, *others: torch.Tensor | None) -> bool:
     if not x.is_cuda or torch.compiler.is_compiling() or _portable.get():
         return False
     tensors = [tensor for tensor in (x, *others) if tensor is not None]
-    return all(tensor.device == x.device and tensor.dtype in _GPU_DTYPES for tensor in tensors) and runs_triton(
-        x.device
-    )
+    are_readable = all(tensor.device == x.device and tensor.dtype in _GPU_DTYPES for tensor in tensors)
+    return are_readable and runs_triton(x.device)
 
 
 def use_gpu_decoding_kernel(x: torch.Tensor, *others: torch.Tensor | None) -> bool:

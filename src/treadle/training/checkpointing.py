@@ -38,6 +38,7 @@ class CheckpointWriter:
         """Only one process `writes`. The others hand it their shards, a tensor at a time."""
         self._folder = folder
         self._workload = workload
+        _, self._trained = workload.shapes_only()  # of all stages, and not only this process's
         self._keep = keep
         self._writes = writes
         self._in_background: Future[None] | None = None
@@ -49,7 +50,7 @@ class CheckpointWriter:
         weights = {name: spec.shape for name, spec in sharded.specs.items()}
         state = {
             f"{name}/{part}": shape
-            for name in self._workload.shapes_only()[1]
+            for name in self._trained
             for part, shape in state_shapes(optimizer.name, sharded.specs[name]).items()
         }
 

@@ -25,9 +25,8 @@ Betas = tuple[float, float]
 _BETAS = (0.9, 0.95)
 _EPSILON = 1e-8
 _BETAS_BESIDE_MUON = (0.8, 0.95)
-_MOMENTUM_RISE = (
-    2000  # Muon's momentum takes this many updates to go from 0.85 to 0.95, as early gradients go stale fast
-)
+# Muon's momentum takes this many updates to go from 0.85 to 0.95, as early gradients go stale fast.
+_MOMENTUM_RISE = 2000
 # Newton-Schulz rounds, which take singular values towards 1 (Amsel et al., 2025). Each has the largest singular value
 # that it accepts, and then a, b and c of the polynomial ax + bx^3 + cx^5.
 _QUINTICS = (

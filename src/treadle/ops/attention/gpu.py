@@ -112,7 +112,7 @@ def _launch(
     scale: float,
     threshold: int,
 ) -> None:
-    (count, heads, width) = held[0].shape
+    count, heads, width = held[0].shape
     other_heads = streamed[0].shape[1]
     rows, columns, warps, stages = _TILES[name][width > 64]
     padded = max(16, triton.next_power_of_2(width))

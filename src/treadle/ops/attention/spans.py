@@ -111,10 +111,10 @@ def attend_spans(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Attenti
 def _attend_part(q: Tensor, query: Tensor, k: Tensor, v: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
     key = torch.arange(spans.rows * k.shape[2], device=q.device).view(spans.rows, 1, -1)
     kept = None
+    origin = spans.origin[query]
     if (noise := options.noise) is not None:
         streams = noise.stream_of(torch.arange(q.shape[1], device=q.device)[:, None, None], q.shape[1], query[:, None])
-        kept = random_word(streams, (key - spans.origin[query])[:, None]) >= noise.threshold
-    origin = spans.origin[query]
+        kept = random_word(streams, (key - origin)[:, None]) >= noise.threshold
     seen = options.narrowed(spans.sees(query, key), query - origin, (key - origin).clamp(min=0))
     return weigh(q, k, v, seen, query - key, options, kept)
 

@@ -25,7 +25,7 @@ def attend_cached(
     options: AttentionOptions,
     lengths: Tensor | None,
 ) -> Tensor:
-    (tokens, heads, width) = q.shape
+    tokens, heads, width = q.shape
     capacity = keys.shape[2]
     bias = options.bias
     shares = min(_MOST_SHARES, triton.next_power_of_2(triton.cdiv(capacity, _KEYS.value)))

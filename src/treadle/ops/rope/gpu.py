@@ -10,7 +10,7 @@ from treadle.runtime.triton_launch import launch, wait_turn
 
 def rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
     out = torch.empty_like(x)
-    (tokens, heads, width) = x.shape
+    tokens, heads, width = x.shape
     sizes = (table.shape[1] // 2, width, triton.next_power_of_2(width))
     launch(_rotate, (tokens, heads), out, x, table, interleaved, *sizes, num_warps=1)
     return out

@@ -92,9 +92,8 @@ class Footprint:
         elif not updates_in_backward(optimizer, plan, batch, split):
             end["gradients"] = max(gradients, head)
         passing = max(start, end, key=lambda parts: sum(parts.values()))
-        if (
-            split.shard
-        ):  # FSDP gathers the outermost weights, and two blocks with one's gradients, each also in a buffer
+        if split.shard:
+            # FSDP gathers the outermost weights, and two blocks with one's gradients, each also in a buffer.
             block = self._in_blocks / (len(self._decoder) + len(self._encoder))
             passing["gathered weights"] = 2 * (self._weights - self._in_blocks) + 5 * block
 
