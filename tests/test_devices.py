@@ -240,7 +240,7 @@ def test_a_step_stays_on_its_device_and_reads_nothing_back(prose_file, arch, opt
 def test_a_decoding_step_stays_on_its_device_and_reads_nothing_back(case):
     model = Transformer(case_of(case))
     cache = model.new_cache()
-    cache.reserve(2, 50, 50) if case != "t5" else [each.grow([0, 0], 50) for each in cache.layers + cache.sources]
+    cache.reserve(2)
     assert Stepper(model, cache).step(torch.zeros(3, 2, dtype=torch.long, device="meta")).shape == (2, 97)
 
 

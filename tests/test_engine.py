@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
-from treadle import LanguageModel, TreadleError
+from treadle import LanguageModel, TreadleError, ops
 from treadle.completion import finish
 from treadle.sampling import speculation
 from treadle.sampling.stepper import Stepper
@@ -168,6 +168,6 @@ def test_running_out_of_memory_while_the_cache_grows_leaves_the_engine_right(mon
     prompts = [STORY * 3, STORY[5:]]
     expected = [lm.generate(each, max_tokens=5, seed=0, cache=False) for each in prompts]
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(lm.engine._cache.layers[1], "grow", lambda *_: (_ for _ in ()).throw(MemoryError))
+        patch.setattr(ops, "allocate", lambda *_: (_ for _ in ()).throw(MemoryError))
         lm.generate(prompts)
     assert lm.generate(prompts, max_tokens=5, seed=0) == expected

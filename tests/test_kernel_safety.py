@@ -22,10 +22,11 @@ from treadle.runtime.threads import KernelFailed
 SEGMENTS = [ops.Segment(0, 2, 0, 0, 2, 0, 0), ops.Segment(2, 3, 0, 2, 3, 0, 2)]
 NOISE = ops.Noise(0.3, 7, 2)
 WINDOWED = ops.Pattern(WINDOW, 3)
+CACHE = [(4, 2, 5, 8), (4, 2, 5, 8), [[3, 1], [0, 2]], [0, 0, 1], [4, 5, 7]]  # keys, values, table, slots, positions
 
 
 def is_indices(x):
-    return x.dtype == torch.int64 and x.numel() <= 3
+    return x.dtype == torch.int64 and x.numel() <= 4
 
 
 def written(function, *places):
@@ -54,18 +55,21 @@ OPERATORS = {
         lambda q, k, v, bias: ops.attend(q, k, v, SEGMENTS, ops.AttentionOptions(0.5, WINDOWED, bias, NOISE)),
         *[(5, 4, 8), (5, 2, 8), (5, 2, 8), (4, 5)],
     ),
-    "store": (written(ops.store_cached, 2, 3), (3, 2, 8), (3, 2, 8), (2, 2, 6, 8), (2, 2, 6, 8), [0, 0, 1], [4, 5, 7]),
+    "store": (
+        written(lambda k, v, *rest: ops.store_cached(k, v, ops.PagedKV(*rest[:3]), *rest[3:]), 2, 3),
+        *[(3, 2, 8), (3, 2, 8), *CACHE],
+    ),
     "attend cached": (
-        lambda q, keys, values, slots, positions, bias: ops.attend_cached(
-            q, keys, values, slots, positions, ops.AttentionOptions(0.5, WINDOWED, bias)
+        lambda q, keys, values, table, slots, positions, bias: ops.attend_cached(
+            q, ops.PagedKV(keys, values, table), slots, positions, ops.AttentionOptions(0.5, WINDOWED, bias)
         ),
-        *[(3, 4, 8), (2, 2, 6, 8), (2, 2, 6, 8), [0, 0, 1], [4, 5, 7], (4, 5)],
+        *[(3, 4, 8), *CACHE, (4, 5)],
     ),
     "attend across": (
-        lambda q, keys, values, slots, positions, lengths: ops.attend_cached(
-            q, keys, values, slots, positions, ops.AttentionOptions(0.5), lengths
+        lambda q, keys, values, table, slots, positions, lengths: ops.attend_cached(
+            q, ops.PagedKV(keys, values, table), slots, positions, ops.AttentionOptions(0.5), lengths
         ),
-        *[(3, 4, 8), (2, 2, 6, 8), (2, 2, 6, 8), [0, 0, 1], [4, 5, 7], [6, 2]],
+        *[(3, 4, 8), *CACHE, [6, 2]],
     ),
 }
 WITHOUT_GRADIENT = ("multiply", "copy", "quantize", "store")
@@ -117,7 +121,9 @@ def outcome(name, changes, with_gradients, path):
 
 def check(name, changes, with_gradients):
     """Returns whether there was a result."""
-    if name == "store" and (5, "expanded") in changes:  # two tokens for one place, which has no defined result
+    if name == "store" and any(
+        index % 7 in (4, 6) and change == "expanded" for index, change in changes
+    ):  # two tokens for one place, which has no defined result
         return True
     with_gradients = with_gradients and name not in WITHOUT_GRADIENT
     found, expected = (outcome(name, changes, with_gradients, path) for path in (contextlib.nullcontext, ops.portable))
@@ -146,7 +152,7 @@ def test_each_single_oddity_of_each_argument(name):
 @settings(max_examples=500)
 @given(
     st.sampled_from(list(OPERATORS)),
-    st.lists(st.tuples(st.integers(0, 5), st.sampled_from(list(CHANGES))), min_size=2, max_size=4),
+    st.lists(st.tuples(st.integers(0, 6), st.sampled_from(list(CHANGES))), min_size=2, max_size=4),
     st.booleans(),
 )
 def test_several_oddities_together(name, changes, with_gradients):

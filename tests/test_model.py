@@ -15,6 +15,7 @@ from treadle.data.batches import Batch
 from treadle.data.objectives import Example
 from treadle.model import ForwardContext, NewTokens
 from treadle.model.cache import STEP_TOKENS
+from treadle.model.pages import pages_for
 from treadle.model.positions import t5_buckets
 from treadle.sampling.stepper import Stepper
 from treadle.settings.model import Experts
@@ -106,14 +107,16 @@ def test_a_ragged_cached_batch_equals_the_reference_on_each_row(config, lengths,
 
 @pytest.mark.parametrize("filled", [15, 16, 17, 16 + STEP_TOKENS, 17 + STEP_TOKENS, 300])
 @torch.no_grad()
-def test_window_cache_at_its_edges_and_past_its_wrap(filled):
+def test_window_cache_at_its_edges_and_after_it_lets_pages_go(filled):
     config = small_config(attention=("window", "global"), window=16, positions="t5", context=512)
     model, (example,) = random_model(config), examples_for(config, [filled + 3])
     stepper = Stepper(model, model.new_cache())
     stepper.feed([NewTokens(0, example.ids[: filled - 1])])
     found = [stepper.feed([NewTokens(0, [token])])[0].tolist() for token in example.ids[filled - 1 :]]
     assert_close(found, Reference(model).logits(example.ids)[filled - 1 :])
-    assert stepper.cache.layers[0].keys.shape[2] == 16 + STEP_TOKENS
+    window, whole = (layer.pool.used_pages for layer in stepper.cache.layers)
+    assert window <= pages_for(16 + STEP_TOKENS) + 1
+    assert whole == pages_for(filled + 3)
 
 
 def test_t5_buckets_start_where_the_paper_s_code_puts_them():

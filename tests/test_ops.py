@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle import ops
-from treadle.ops.simd.tiles import LANES
+from treadle.ops.simd.dots import DOT_ROWS
+from treadle.ops.simd.emitter import LANES
 from treadle.runtime.arena import arena, temporary
 from treadle.runtime.memory import _limit_files
 
@@ -54,8 +55,8 @@ def test_copying_part_of_a_transpose(rows, columns):
     assert torch.equal(target, source)
 
 
-def test_a_row_gives_the_same_bits_alone_and_among_others():
-    x, weight = normal(19, 130), normal(50, 130)
+def test_a_row_gives_the_same_bits_alone_and_among_the_few_that_are_streamed():
+    x, weight = normal(2 * DOT_ROWS - 1, 130), normal(50, 130)
     assert torch.equal(ops.linear(x, weight), torch.cat([ops.linear(row[None], weight) for row in x]))
 
 

@@ -23,7 +23,7 @@ from treadle.sampling.defaults import default_sampler
 from treadle.sampling.request import check_ids
 from treadle.sampling.stepper import uncached_hidden
 from treadle.settings.fields import parse
-from treadle.settings.loading import Loading
+from treadle.settings.loading import BITS, Loading
 from treadle.settings.sampling import SAMPLER_SETTINGS, Sampling
 from treadle.text import Tokenizer
 from treadle.text.chat import ChatTemplate
@@ -48,15 +48,21 @@ class Infill:
 
 
 def load(model: str | os.PathLike[str], **options: Any) -> "LanguageModel":
-    """Load a Hugging Face id or folder, or a run's folder. Options: device, precision, context, speculate."""
+    """Load a Hugging Face id or folder, or a run's folder. The options are those of `Loading`."""
     settings = parse(Loading, {**options, "device": options.get("device") and str(options["device"])})
     device = pick_device(settings.device)
     checkpoint = open_checkpoint(model)
-    if settings.speculate and (device.type != "cpu" or settings.precision == "int8"):
+    if settings.speculate and (device.type != "cpu" or settings.precision in BITS):
         raise TreadleError("'speculate' needs the CPU, and weights of more than 8 bits to draft for.")
     loaded = checkpoint.load(device, settings.precision, with_context(checkpoint.config, settings.context))
     return LanguageModel(
-        loaded, checkpoint.tokenizer, settings.context, settings.speculate, checkpoint.family, shared=False
+        loaded,
+        checkpoint.tokenizer,
+        settings.context,
+        settings.speculate,
+        checkpoint.family,
+        False,
+        settings.cache_bytes,
     )
 
 
@@ -71,13 +77,14 @@ class LanguageModel:
         speculate: bool | None = None,
         family: str | None = None,
         shared: bool = True,
+        cache_bytes: int | None = None,
     ) -> None:
         """`shared` says that the caller keeps hold of `model`, and may change it."""
         self._family = family
         self.config = model.config
         self.context = context or model.config.context
         self._tokenizer = tokenizer
-        self.engine = Engine(model, speculate)
+        self.engine = Engine(model, speculate, cache_bytes)
         if shared:
             self.engine.watch_model()
 
@@ -336,6 +343,7 @@ class LanguageModel:
         stops = (*(tokenizer.roles.stops if tokenizer else ()), *more_stops)
         breakers = tokenizer.tokens_containing(settings.dry_breakers) if tokenizer and settings.dry_multiplier else ()
         request = Request(self.config, self.context, settings, prompt, begun, stops, breakers, choice)
+        self.engine.require_room(request)
         return Stream(self.engine, request, TextStream(tokenizer, follows, settings.stop) if tokenizer else None)
 
     def _decoder_start(self) -> list[int]:

@@ -22,8 +22,9 @@ from treadle.checkpoints.tensor_files import HeldTensors, TensorFiles, weight_fi
 from treadle.errors import TreadleError, read_json, reading
 from treadle.model import Transformer
 from treadle.model.changes import copy_changes
-from treadle.model.weights import assign
-from treadle.settings.loading import Precision
+from treadle.model.weights import assign, quantized
+from treadle.runtime.dispatch import has_bf16_kernels
+from treadle.settings.loading import BITS, Precision
 from treadle.settings.model import ModelConfig
 from treadle.text import Tokenizer
 from treadle.text.files import read_tokenizer
@@ -46,7 +47,7 @@ class Checkpoint:
     def of(model: Transformer, tokenizer: Tokenizer | None, family: str | None) -> "Checkpoint":
         """A loaded model as it is now, with any changes to its weights."""
         if not isinstance(model.head_weight, Tensor):
-            raise TreadleError("A model in int8 cannot be exported or trained. Load it without that precision.")
+            raise TreadleError("A model in int8 or int4 cannot be exported or trained. Load it without that precision.")
         files = HeldTensors({name: parameter.detach() for name, parameter in model.named_parameters()})
         places = _match("the loaded model", model.config, files, Stored, _ADAPTERS)
         return Checkpoint(None, model.config, family, tokenizer, files, places, model)
@@ -83,7 +84,10 @@ class Checkpoint:
             ops.copy_into(placed.view(value.shape), value)
             if placed.dtype == torch.float16 and value.dtype != torch.float16 and placed.isinf().any():
                 raise TreadleError(f"The weight {name} is too large for fp16. Use --precision bf16.")
-            assign(model, name, ops.quantize(placed) if large and precision == "int8" else placed)
+            assign(
+                model, name, quantized(placed, specs[name], BITS[precision]) if large and precision in BITS else placed
+            )
+        model.rounds_products = precision == "bf16" and has_bf16_kernels(device)
         if self.live:
             copy_changes(self.live, model)
         return model
@@ -109,8 +113,8 @@ class Checkpoint:
         """Of the large matrices, None meaning as stored; and of the other weights and the arithmetic."""
         if device.type == "cpu":
             return DTYPES.get(precision or ""), torch.float32
-        if precision == "int8":
-            raise TreadleError("--precision int8 runs only on the CPU. Use bf16, or --device cpu.")
+        if precision in BITS:
+            raise TreadleError(f"--precision {precision} runs only on the CPU. Use bf16, or --device cpu.")
         dtype = DTYPES[precision] if precision else self.files[self.places["embedding.weight"].name].dtype
         if dtype == torch.float16 and self.family in FAMILIES and FAMILIES[self.family].overflows_fp16:
             if precision:

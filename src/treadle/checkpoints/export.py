@@ -20,7 +20,7 @@ from treadle.errors import TreadleError
 from treadle.model import Transformer
 from treadle.model.changes import changes_beyond_weights
 from treadle.settings.fields import parse
-from treadle.settings.loading import Loading, Precision
+from treadle.settings.loading import BITS, Loading, Precision
 from treadle.settings.model import ModelConfig
 from treadle.storage import atomically, new_folder, require_unused, write_json
 from treadle.text import Tokenizer
@@ -40,7 +40,7 @@ def export(
     out = Path(out).expanduser()
     settings = parse(Loading, {"precision": precision, "context": context})
     format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
-    if format not in ("hf", "gguf") or precision == "int8":
+    if format not in ("hf", "gguf") or precision in BITS:
         raise TreadleError("Export takes --format hf or gguf, and --precision fp32, fp16 or bf16.")
     if format == "gguf" and out.is_dir():
         out /= "model.gguf"

@@ -108,7 +108,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=_MODEL)
     parser.add_argument("out", help="new folder for hf, new file for gguf")
     parser.add_argument("--format", choices=("hf", "gguf"), help="by default gguf if OUT ends in .gguf, else hf")
-    add_flags(parser, Loading, leave_out={"device", "speculate"})
+    add_flags(parser, Loading, leave_out={"device", "speculate", "cache_memory"})
 
 
 def _plot(parser: argparse.ArgumentParser) -> None:

@@ -109,7 +109,7 @@ def _loaded(
         config = replace(config, vocabulary=max(config.vocabulary, len(tokenizer)))
     opened.require_embeddings_for(tokenizer, config)
     model = opened.load(pick_device(loading.device), loading.precision, config, known)
-    return LanguageModel(model, tokenizer, loading.context, shared=False)
+    return LanguageModel(model, tokenizer, loading.context, shared=False, cache_bytes=loading.cache_bytes)
 
 
 def scoring_objective(name: Any, arch: Arch, tokenizer: Tokenizer, context: int) -> Objective:

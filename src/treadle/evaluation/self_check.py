@@ -18,8 +18,8 @@ from treadle.sampling.stepper import Stepper
 
 # Of the largest logit or gradient, by the precision of the arithmetic.
 BOUNDS = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-INT8_BOUND = 1e-2  # inputs are rounded too, so the last bits of one product can move the next
-_LONGEST = 4200  # enough to pass the wrap of a window of 4096
+QUANTIZED_BOUND = 1e-2  # inputs are rounded too, so the last bits of one product can move the next
+_LONGEST = 4200  # enough to pass a window of 4096
 
 
 class Result(NamedTuple):
@@ -37,7 +37,7 @@ def self_check(lm: LanguageModel) -> Iterator[Result]:
     model = lm.model
     config = lm.config
     quantized = not isinstance(model.head_weight, Tensor)
-    bound = INT8_BOUND if quantized else BOUNDS[model.dtype]
+    bound = QUANTIZED_BOUND if quantized else BOUNDS[torch.bfloat16 if model.rounds_products else model.dtype]
     spans = {"window": config.window, "global": 0}
     reach = max(spans.get(kind, 6 * config.sparse.block) for kind in config.attention)
     length = min(lm.context, _LONGEST, reach + 2 * STEP_TOKENS + 9)

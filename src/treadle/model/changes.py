@@ -80,8 +80,8 @@ def weight_signature(tensors: list[Tensor]) -> Tensor:
     for tensor in tensors:
         if tensor.ndim == 2:
             row = probe[:, : tensor.shape[1]]
-            if tensor.dtype == torch.int8:
-                tensor = ops.linear(row, _unscaled(tensor))
+            if tensor.dtype in (torch.int8, torch.uint8):
+                tensor = ops.linear(row, _unscaled(tensor.view(torch.int8)))
             elif tensor.is_cpu:
                 tensor = ops.linear(row.cpu(), tensor)
             else:  # a product in 16 bits could round a small change away, so a sum of the bits joins it
@@ -150,7 +150,7 @@ def _settings_of(module: nn.Module) -> dict[str, Any]:
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.item()
         is_setting = isinstance(value, numbers.Real | ops.Pattern) or key == "mask"
-        if is_setting and key != "training" and not key.startswith("_"):
+        if is_setting and key not in ("training", "rounds_products") and not key.startswith("_"):
             settings[key] = value
     return settings
 
@@ -162,9 +162,9 @@ def _changed_settings(module: nn.Module, built: nn.Module) -> dict[str, Any]:
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:
     quantized = getattr(module, "weight", None)
-    return [*module.parameters(recurse=False), *(quantized if isinstance(quantized, ops.Int8) else ())]
+    return [*module.parameters(recurse=False), *(quantized if isinstance(quantized, ops.Quantized) else ())]
 
 
-def _unscaled(values: Tensor) -> ops.Int8:
+def _unscaled(values: Tensor) -> ops.Quantized:
     outputs, inputs = values.shape
-    return ops.Int8(values, torch.ones(outputs), torch.zeros(inputs), torch.ones(inputs))
+    return ops.Quantized(values, torch.ones(outputs), torch.zeros(inputs), torch.ones(inputs))

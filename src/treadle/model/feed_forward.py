@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from treadle import ops
 from treadle.model.layers import Linear, ParameterSpec
 from treadle.model.tokens import ForwardContext, Tokens, noise
+from treadle.runtime.kernel_graph import is_recording
 from treadle.settings.model import Layer, ModelConfig
 
 
@@ -57,6 +58,9 @@ class MixtureOfExperts(nn.Module):
         self.experts = nn.ModuleList(FeedForward(config, layer) for _ in range(config.experts.count))
 
     def forward(self, x: Tensor, tokens: Tokens, training: ForwardContext | None) -> tuple[Tensor, Routing | None]:
+        if is_recording():
+            experts = [functools.partial(expert, training=None) for expert in self.experts]
+            return ops.record_experts(x, self.router(x), experts, self.settings.active, self.settings.normalize), None
         probabilities = self.router(x).softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32))
         gates, chosen = probabilities.topk(self.settings.active)  # [N, active]
         if self.settings.normalize:

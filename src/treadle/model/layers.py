@@ -36,6 +36,7 @@ class ParameterSpec(NamedTuple):
     split: TensorSplit = "replicated"
     std: float = 0.0  # of its random initial values
     mean: float = 0.0
+    is_sensitive: bool = False  # to rounding
     # `Transformer.specs` fills these in.
     shape: torch.Size = torch.Size()
     in_block: bool = False
@@ -69,7 +70,7 @@ class Weighted(nn.Module):
 
 
 class Linear(Weighted):
-    weight: Tensor  # or `ops.Int8`, in a model that only samples
+    weight: Tensor  # or `ops.Quantized`, in a model that only samples
 
     def __init__(self, inputs: int, outputs: int, spec: ParameterSpec, bias: bool = False) -> None:
         super().__init__()

@@ -1,7 +1,10 @@
 """The transformer. Training, scoring and decoding all run this one `forward`."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +18,7 @@ from treadle.model.positions import PositionInfo, Positions
 from treadle.model.tokens import ForwardContext, Tokens, is_recomputed, noise, within
 from treadle.settings.model import Layer, ModelConfig
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 Source = tuple[Tensor, Tokens]  # an encoder's output, and the tokens that it read
 
 
@@ -134,6 +138,15 @@ class Stack(nn.Module):
         return Output(ops.dropout(self.norm(x), noise(training, self.config.dropout.hidden, -2)), routings)
 
 
+def _in_own_precision(method: Method) -> Method:
+    @functools.wraps(method)
+    def run(model: "Transformer", *arguments: Any, **named: Any) -> Any:
+        with ops.bf16_products() if model.rounds_products else contextlib.nullcontext():
+            return method(model, *arguments, **named)
+
+    return cast(Method, run)
+
+
 class Transformer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -143,7 +156,9 @@ class Transformer(nn.Module):
         self.encoder = Stack(config, encoder=True) if config.has_encoder else None
         self.decoder = Stack(config, encoder=False)
         self.head = Head(config)
+        self.rounds_products = False  # on a CPU: whether products and the cache are in bf16
 
+    @_in_own_precision
     def forward(
         self,
         tokens: Tokens,
@@ -163,13 +178,16 @@ class Transformer(nn.Module):
             hidden = ops.add(None, hidden, self.config.width**-0.5)
         return Output(hidden, routings + more)
 
+    @_in_own_precision
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden, self.head_weight)
 
+    @_in_own_precision
     def hidden_states(self, tokens: Tokens, depth: int | None = None) -> Tensor:
         """What the first stack, which is the encoder if there is one, makes of `tokens`."""
         return (self.encoder or self.decoder)(self.embedding(tokens.ids), tokens, depth=depth).hidden
 
+    @_in_own_precision
     def encode(self, source: Tokens, cache: KVCache) -> None:
         """Run the encoder, and cache the keys and values that each decoder layer makes of its output."""
         hidden = self.hidden_states(source)
@@ -194,7 +212,7 @@ class Transformer(nn.Module):
         }
 
     def new_cache(self) -> KVCache:
-        return KVCache(self.config, self.dtype, self.device)
+        return KVCache(self.config, torch.bfloat16 if self.rounds_products else self.dtype, self.device)
 
     @property
     def head_weight(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Giving a model its values: at random, with LoRA adapters, or rounded to 8 bits."""
+"""Giving a model its values: at random, with LoRA adapters, or rounded to fewer bits."""
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
@@ -10,14 +10,15 @@ from treadle import ops
 from treadle.model.attention import CrossAttention
 from treadle.model.layers import Linear, ParameterSpec
 from treadle.model.transformer import Transformer
+from treadle.settings.loading import Bits
 from treadle.settings.model import ModelConfig
 
 
-def assign(model: nn.Module, name: str, value: Tensor | ops.Int8) -> None:
+def assign(model: nn.Module, name: str, value: Tensor | ops.Quantized) -> None:
     """Put `value` itself, and not a copy, in the place of a parameter."""
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
-    if isinstance(value, ops.Int8):
+    if isinstance(value, ops.Quantized):
         delattr(owner, attribute)
         setattr(owner, attribute, value)
     else:
@@ -48,6 +49,11 @@ def fresh_lora(specs: Mapping[str, ParameterSpec], seed: int) -> Iterator[tuple[
     adapters = {name: spec for name, spec in specs.items() if spec.role == "adapter"}
     for index, (name, spec) in enumerate(adapters.items()):
         yield name, spec.std * torch.randn(spec.shape, generator=_generator(seed, index))
+
+
+def quantized(weight: Tensor, spec: ParameterSpec, bits: Bits) -> ops.Quantized:
+    """Rounding to 4 bits harms some matrices far more than their size would say, and those keep 8."""
+    return ops.quantize(weight, 8 if spec.role == "vocabulary" or spec.is_sensitive else bits)
 
 
 def int8_draft(model: Transformer) -> Transformer:

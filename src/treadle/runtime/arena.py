@@ -1,4 +1,4 @@
-"""One region of memory for a training step's large temporaries on a CPU.
+"""One region of memory for the large temporaries of a training step or a kernel graph on a CPU.
 
 Left to malloc, they either fault their pages in afresh at every step, which costs a tenth of the time,
 or scatter over a heap whose size cannot be predicted. A GPU has PyTorch's caching allocator for this.
@@ -22,13 +22,17 @@ from treadle.runtime.memory import huge_pages
 _SMALLEST = 2**17  # bytes; malloc does well below this
 
 
-class _Arena:
+class Arena:
     """First fit from the bottom, so that the pages ever touched are about the most ever needed at once."""
 
     def __init__(self, size: int) -> None:
         self._memory = huge_pages(size)
+        self._start = torch.frombuffer(self._memory, dtype=torch.uint8, count=1).data_ptr()
         self._free = [(0, size)]  # (start, end), in order and never touching
         self._returned: deque[tuple[int, int]] = deque()  # a tensor may die in any thread, at any time
+
+    def holds(self, tensor: Tensor) -> bool:
+        return 0 <= tensor.data_ptr() - self._start < len(self._memory)
 
     def take(self, size: int) -> memoryview | None:
         while self._returned:
@@ -51,19 +55,19 @@ class _Arena:
 
 
 class _ThreadState(threading.local):
-    arena: _Arena | None = None
+    arena: Arena | None = None
 
 
 _state = _ThreadState()
 
 
 @contextlib.contextmanager
-def arena(size: int) -> Iterator[None]:
+def arena(size: int) -> Iterator[Arena | None]:
     """Serve this thread's temporaries from up to `size` bytes. Only the pages that are used take memory."""
     before = _state.arena
-    _state.arena = _Arena(size) if sys.platform == "linux" else None
+    _state.arena = Arena(size) if sys.platform == "linux" else None
     try:
-        yield
+        yield _state.arena
     finally:
         _state.arena = before
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from treadle.runtime.devices import is_hopper_or_newer, runs_triton
+from treadle.runtime.jit import HAS_BF16
 
 _portable = contextvars.ContextVar("portable", default=False)
+_rounds = contextvars.ContextVar("rounds", default=False)
 _GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -24,6 +26,25 @@ def portable() -> Iterator[None]:
         yield
     finally:
         _portable.reset(token)
+
+
+@contextlib.contextmanager
+def bf16_products(on: bool = True) -> Iterator[None]:
+    """Within, the CPU's kernels round the factors of their matrix products to bf16. Sums and results stay in fp32."""
+    token = _rounds.set(on)
+    try:
+        yield
+    finally:
+        _rounds.reset(token)
+
+
+def has_bf16_kernels(device: torch.device) -> bool:
+    """Whether `bf16_products` is the fast way to bf16 here. Elsewhere that is autocast, or nothing."""
+    return device.type == "cpu" and HAS_BF16 and not _portable.get()
+
+
+def rounds_products() -> bool:
+    return not torch.compiler.is_compiling() and _rounds.get()
 
 
 def use_cpu_kernel(x: torch.Tensor, *others: torch.Tensor | None) -> bool:

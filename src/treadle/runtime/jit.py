@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import pickle
-import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +20,7 @@ from numba.extending import intrinsic, register_jitable
 
 # A processor that is named to Numba has only the features that are named too.
 CPU_FEATURES = numba.config.CPU_FEATURES or ("" if numba.config.CPU_NAME else codegen.get_host_cpu_features())
+HAS_BF16 = "+avx512bf16" in CPU_FEATURES
 _OPTIONS = {"fastmath": True, "error_model": "numpy"}
 
 
@@ -101,6 +101,7 @@ def _pointer_to(element: Any) -> Any:
 
 floats = _pointer_to(types.float32)
 longs = _pointer_to(types.int64)
+ints = _pointer_to(types.int32)
 shorts = _pointer_to(types.int16)
 bytes_ = _pointer_to(types.int8)
 
@@ -111,36 +112,6 @@ def float_from_bits(_: Any, bits: Any) -> Any:
         return builder.bitcast(arguments[0], ir.FloatType())
 
     return types.float32(types.int32), emit
-
-
-def emit_half_to_float(builder: Any, bits: Any) -> Any:
-    """Widen fp16, given as 16-bit integers: one, or a vector of them."""
-
-    def like(element: Any) -> Any:
-        return ir.VectorType(element, bits.type.count) if isinstance(bits.type, ir.VectorType) else element
-
-    def constant(kind: Any, value: float) -> Any:
-        return kind([value] * kind.count if isinstance(kind, ir.VectorType) else value)
-
-    words = like(ir.IntType(32))
-    reals = like(ir.FloatType())
-    if "+f16c" in CPU_FEATURES or platform.machine().lower() not in ("x86_64", "amd64"):
-        return builder.fpext(builder.bitcast(bits, like(ir.HalfType())), reals)
-    # Without the instruction, LLVM would call a library routine that is not there. Moving the bits into
-    # an fp32's places gives a number that is too small by 2 ** 112, except for infinities and NaN.
-    moved = builder.and_(builder.shl(builder.sext(bits, words), constant(words, 13)), constant(words, 0x8FFFE000))
-    finite = builder.fmul(builder.bitcast(moved, reals), constant(reals, 2.0**112))
-    exponent = constant(words, 0x0F800000)
-    is_special = builder.icmp_unsigned("==", builder.and_(moved, exponent), exponent)
-    return builder.select(is_special, builder.bitcast(builder.or_(moved, constant(words, 0x7F800000)), reals), finite)
-
-
-@intrinsic
-def float_from_half(_: Any, bits: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return emit_half_to_float(builder, arguments[0])
-
-    return types.float32(types.int16), emit
 
 
 @helper

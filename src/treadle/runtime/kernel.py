@@ -26,10 +26,10 @@ from torch import Tensor
 
 from treadle.runtime.jit import compile_c_function, helper
 
-FP32, FP16, BF16, INT8 = range(4)
-STORAGE = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16, torch.int8: INT8}
-ELEMENT_BYTES = (4, 2, 2, 1)
-CALL_WORDS = 40  # room for a kernel's address and its arguments
+FP32, FP16, BF16, INT8, INT4, INT16 = range(6)
+STORAGE = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16, torch.int8: INT8, torch.uint8: INT4}
+ELEMENT_BYTES = (4, 2, 2, 1, 1, 2)  # of an element of the tensor; in 4 bits, that is a byte of a block
+CALL_WORDS = 40  # room for a kernel's address, its arguments, and last the address of a count of rows or 0
 
 
 class Part(NamedTuple):
@@ -49,6 +49,13 @@ class Matrix(NamedTuple):
     storage: int
 
 
+class Stored(NamedTuple):
+    """How a kernel sees a contiguous tensor that may be stored in fewer bits."""
+
+    address: int
+    storage: int
+
+
 class Accepts(NamedTuple):
     """The tensors that a parameter takes."""
 
@@ -61,7 +68,8 @@ Floats = Annotated[int, Accepts((torch.float32,))]
 Longs = Annotated[int, Accepts((torch.int64,))]
 OptionalFloats = Annotated[int, Accepts((torch.float32,), optional=True)]
 OptionalLongs = Annotated[int, Accepts((torch.int64,), optional=True)]
-StoredMatrix = Annotated[Matrix, Accepts(tuple(STORAGE))]
+StoredIntegers = Annotated[Stored, Accepts((torch.int8, torch.uint8))]
+StridedWeights = Annotated[Matrix, Accepts(tuple(STORAGE), strided=True)]
 StridedFloats = Annotated[Matrix, Accepts((torch.float32,), strided=True)]
 StridedStored = Annotated[Matrix, Accepts((torch.float32, torch.float16, torch.bfloat16), strided=True)]
 
@@ -69,7 +77,7 @@ StridedStored = Annotated[Matrix, Accepts((torch.float32, torch.float16, torch.b
 class _Parameter(NamedTuple):
     name: str
     place: int  # among the words of a call
-    kind: type  # int, float or Matrix
+    kind: type  # int, float, Matrix or Stored
     accepts: Accepts | None = None  # None for a number
     dimensions: tuple[str, ...] = ()
 
@@ -103,6 +111,8 @@ class Kernel:
             words[place] = tensor.data_ptr()
             if kind is Matrix and tensor.ndim == 2:
                 words[place + 1 : place + 4] = (*tensor.stride(), STORAGE[tensor.dtype])
+            elif kind is Stored:
+                words[place + 1] = STORAGE[tensor.dtype]
         sizes = self._sizes(tuple(shapes))
         for name, place in self._numbers:
             words[place] = sizes[name] if name in sizes else arguments[name]
@@ -148,8 +158,8 @@ class Kernel:
         for name, hint in _flattened(self._hints):
             kind, accepts, shape = typing.get_args(hint) or (hint, None, "")
             parameters.append(_Parameter(name, place, kind, accepts, tuple(shape.split())))
-            place += len(Matrix._fields) if kind is Matrix else 1
-        assert place <= CALL_WORDS
+            place += len(kind._fields) if kind in (Matrix, Stored) else 1
+        assert place < CALL_WORDS
         return parameters
 
     @functools.cached_property

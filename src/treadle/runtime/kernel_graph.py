@@ -6,6 +6,7 @@ for the CPU what a CUDA graph is for a GPU, except that a replay may have fewer 
 """
 
 import contextlib
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,10 +14,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from treadle.runtime.arena import Arena, arena
 from treadle.runtime.kernel import Kernel
 from treadle.runtime.threads import run_calls
 
 T = TypeVar("T")
+_ARENA_BYTES = 2**28
 # These PyTorch operators only allocate, reshape or name a type. They read no values, so a replay can skip them.
 _READ_NO_VALUES = {"empty", "empty_like", "new_empty", "resize_", "view", "detach", "alias", "promote_types"}
 
@@ -34,11 +37,16 @@ class KernelGraph:
         self._calls = bytearray()
         # The memory is kept and not the tensors, since `.data = ...` or `.half()` gives a tensor other memory.
         self._storages: list[torch.UntypedStorage] = []
+        self._arena: Arena | None = None
+        self._row_count: torch.Tensor | None = None
 
     @contextlib.contextmanager
     def record(self) -> Iterator[None]:
-        """Note the kernels that are called within, without running them."""
-        with _recording_to(self), _RefuseOtherOperators():
+        """Note the kernels that are called within, without running them.
+
+        A replay keeps their order, so a temporary's memory can serve another once Python has let go of it.
+        """
+        with arena(_ARENA_BYTES) as self._arena, _recording_to(self), _RefuseOtherOperators():
             yield
 
     def replay(self, rows: int, calls: int | None = None) -> None:
@@ -55,8 +63,11 @@ class KernelGraph:
         if rows != self.rows:
             raise NotRecordable(f"{kernel.name} works on {rows} rows, and the graph on {self.rows}.")
         self._kernels.append(kernel)
-        self._calls += words
-        self._storages += [value.untyped_storage() for value in arguments.values() if isinstance(value, torch.Tensor)]
+        self._calls += words[:-8] + struct.pack("q", 0 if self._row_count is None else self._row_count.data_ptr())
+        tensors = (value for value in (*arguments.values(), self._row_count) if isinstance(value, torch.Tensor))
+        self._storages += [
+            tensor.untyped_storage() for tensor in tensors if not (self._arena and self._arena.holds(tensor))
+        ]
 
 
 def call(kernel: Kernel, **arguments: Any) -> None:
@@ -69,9 +80,25 @@ def call(kernel: Kernel, **arguments: Any) -> None:
         run_calls(bytearray(words), rows, [kernel])
 
 
+@contextlib.contextmanager
+def counted_rows(count: torch.Tensor) -> Iterator[None]:
+    """The kernels that are recorded within will run on as many rows as an earlier one has written to `count`."""
+    graph = _thread.recording
+    assert graph is not None and count.dtype == torch.int64 and count.is_cpu and count.numel() == 1
+    graph._row_count = count
+    try:
+        yield
+    finally:
+        graph._row_count = None
+
+
+def is_recording() -> bool:
+    return not torch.compiler.is_compiling() and _thread.recording is not None
+
+
 def constant(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, which does not depend on the tokens. A recording runs it once and keeps the result."""
-    if torch.compiler.is_compiling() or _thread.recording is None:
+    if not is_recording():
         return function(*arguments)
     with _recording_to(None):
         return function(*arguments)

@@ -41,6 +41,13 @@ def available_memory() -> int:
     return free
 
 
+def free_memory(device: torch.device) -> int:
+    """On a GPU, what PyTorch has reserved and not used counts as free. Other devices are taken to share the host's."""
+    if device.type != "cuda":
+        return available_memory()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def _limit_files(memberships: Path, root: Path) -> Iterator[Path]:
     """Of this process's control group and all above it, in either version of the interface."""
     for line in memberships.read_text().splitlines() if memberships.exists() else ():

@@ -99,7 +99,9 @@ def _work_through(table: np.ndarray, rows: int, parts: int, counters: np.ndarray
         while _read(finished) < step * parts:
             pass
         arguments = calls + 8 * (step * CALL_WORDS + 1)
-        if not counters[_FAILED] and _call_address(table[step, 0], ticket % parts, parts, rows, arguments):
+        own_rows = min(rows, _read(table[step, -1])) if table[step, -1] else rows
+        has_work = own_rows > 0 and not counters[_FAILED]
+        if has_work and _call_address(table[step, 0], ticket % parts, parts, own_rows, arguments):
             counters[_FAILED] = step + 1
         _fetch_and_add(finished)
         ticket = _fetch_and_add(tickets)

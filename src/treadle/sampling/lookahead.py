@@ -60,9 +60,6 @@ class Lookahead:
         if hit and following:
             self._ahead = (_standing(requests), following)
 
-    def forget(self) -> None:
-        self._ahead = None
-
     def _launch(self, requests: Sequence[Request], ids: Tensor, further: int) -> _Step:
         logits = self._stepper.launch([request.slot for request in requests], ids)
         pairs = zip(requests, logits, strict=True)

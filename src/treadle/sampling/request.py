@@ -106,8 +106,7 @@ class Request:
         try:
             token = self.choose(logits)
         except TreadleError as error:  # which must not disturb the other requests
-            self.error = error
-            self.finish_reason = "error"
+            self.fail(error)
             return None
         if token in self.stops:
             self.finish_reason = "stop"
@@ -116,6 +115,18 @@ class Request:
             self.logprobs.append(_logprobs(logits, token, self.options.logprobs))
         self.add(token)
         return None if self.finish_reason else token
+
+    def fail(self, error: TreadleError) -> None:
+        self.error = error
+        self.finish_reason = "error"
+
+    def end_with(self, tokens: Sequence[int]) -> None:
+        """Add a whole text, which ends at a stop token or at `max_tokens`."""
+        for token in tokens:
+            if token in self.stops:
+                self.finish_reason = "stop"
+            else:
+                self.add(token)
 
     def add(self, token: int) -> None:
         self.tokens.append(token)

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.ops.noise import branch, random_word
-from treadle.runtime.jit import jit
-from treadle.sampling import filters, penalties
+from treadle.sampling import filters, penalties, scans
 from treadle.settings.sampling import DEFAULT_ORDER, Sampling, Stage
 
 _FILTERS: dict[Stage, tuple[Callable[..., np.ndarray], float]] = {  # each with the value that turns it off
@@ -71,7 +70,7 @@ class Sampler:
                 scores = scores[kept]
                 ids = kept if ids is None else ids[kept]
         _require_a_choice(scores)
-        return _draw(scores, _EVERY_TOKEN if ids is None else ids, key)
+        return scans.draw(scores, _EVERY_TOKEN if ids is None else ids, key)
 
     def guess(self, logits: Tensor, step: int) -> Tensor:
         """On the logits' device: what `choose` will give, unless a filter, a ban or a penalty has its say."""
@@ -117,25 +116,10 @@ class Sampler:
 _EVERY_TOKEN = np.zeros(0, np.int64)
 
 
+def no_choice() -> TreadleError:
+    return TreadleError("No token can be chosen: all are banned, or the model's logits are not finite.")
+
+
 def _require_a_choice(scores: np.ndarray) -> None:
     if not math.isfinite(scores.max()):
-        raise TreadleError("No token can be chosen: all are banned, or the model's logits are not finite.")
-
-
-@jit(nogil=True)
-def _draw(scores: np.ndarray, ids: np.ndarray, key: int) -> int:
-    """The token with the highest score plus Gumbel noise. Without `ids`, tokens are the indices."""
-    chosen = -1
-    best = -math.inf
-    for index, score in enumerate(scores):
-        token = ids[index] if len(ids) else index
-        tail = (random_word(key, token) + 0.5) / 2**32
-        # A token can win only if tail * e^gap < 1. A short series for e^gap rules most out without a logarithm.
-        gap = best - score
-        if gap > 0 and tail * (1 + gap * (1 + gap * (0.5 + gap / 6))) > 1:
-            continue
-        noisy = score - math.log(-math.log1p(-tail))
-        if noisy > best:
-            chosen = token
-            best = noisy
-    return chosen
+        raise no_choice()

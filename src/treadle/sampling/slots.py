@@ -1,11 +1,14 @@
 """Which request has which slot of the cache, and what a finished one leaves there for the next."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.model import KVCache
 from treadle.sampling.request import Request
+
+_MOST_IDLE = 16
 
 
 class _Contents(NamedTuple):
@@ -14,61 +17,89 @@ class _Contents(NamedTuple):
     source: list[int] | None
 
 
-_EMPTY = _Contents(np.zeros(0, np.int64), 0, None)
+class Match(NamedTuple):
+    """What the cache has, or soon will have, of a request's beginning."""
+
+    slot: int = -1  # which also has its source
+    length: int = 0  # of what can be taken from that slot now
+    coming: int = 0  # of what it shares with a prompt that is still being read
 
 
 class Slots:
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
+        self._free: list[int] = []
         self._running: dict[int, Request] = {}
         self._idle: dict[int, _Contents] = {}  # the least recently used first
 
-    def expect(self, count: int) -> None:
-        """Grow once for this many more requests, not once for each."""
-        known = len(self._cache.lengths)
-        self._cache.reserve(len(self._running) + count)
-        empty = dict.fromkeys(range(known, len(self._cache.lengths)), _EMPTY)
-        self._idle = {**empty, **self._idle}
+    def match(self, request: Request) -> Match:
+        best = Match()
+        running = ((slot, _contents(other)) for slot, other in self._running.items() if other.options.cache)
+        for slot, contents in itertools.chain(self._idle.items(), running):
+            if contents.source != request.source or contents.prefix != request.prefix:
+                continue
+            common = _common_length(contents.window, request.window[:-1])  # the last is fed, for its logits
+            if request.prefix and common < request.prefix:
+                common = 0
+            filled = self._cache.lengths[slot]
+            length = min(common, filled)
+            if length < request.prefix or not self._cache.can_rewind(slot, length):
+                length = 0
+            if common > filled and slot in self._running:
+                best = best._replace(coming=max(best.coming, common))
+            if length > best.length or (best.slot < 0 and request.source is not None):
+                best = best._replace(slot=slot, length=length)
+        return best
 
-    def take(self, request: Request, reuse: bool) -> bool:
-        """Give it a slot that holds as much of its beginning as any does. True if its source is there too."""
-        self.expect(1)
-        held = {**self._idle, **{slot: _contents(request) for slot, request in self._running.items()}}
-        reusable = {slot: self._reusable(slot, contents, request) for slot, contents in held.items()}
-        best = max(reusable, key=reusable.__getitem__)
-        length = reusable[best] if reuse else -1
-        # Taking over a slot throws the rest of it away. If that is more than half, copy its beginning and leave it be.
-        worth_taking = best in self._idle and 2 * length >= self._cache.lengths[best]
-        slot = best if worth_taking else next(iter(self._idle))
-        if length >= 0 and slot != best:
-            self._cache.copy(best, slot)
-        self._cache.rewind(slot, max(length, 0))
-        del self._idle[slot]
-        self._running[slot] = request
-        request.slot = slot
-        return length >= 0
+    def take(self, request: Request, match: Match) -> None:
+        """Give it a slot that begins as the match does."""
+        # Taking over an idle slot throws the rest of it away. If that is more than half, share its pages instead.
+        if match.slot in self._idle and 2 * match.length >= self._cache.lengths[match.slot]:
+            del self._idle[match.slot]
+            self._cache.rewind(match.slot, match.length)
+            request.slot = match.slot
+        else:
+            request.slot = self.fork(match.slot, match.length)
+        self._running[request.slot] = request
+
+    def fork(self, source: int, length: int) -> int:
+        """A new slot with the first `length` tokens of `source`, or an empty one if that is -1."""
+        slot = self._free.pop() if self._free else len(self._cache.lengths)
+        self._cache.reserve(slot + 1)
+        if source >= 0:
+            self._cache.fork(source, slot, length)
+        return slot
+
+    def free(self, slot: int) -> None:
+        self._cache.clear(slot)
+        self._free.append(slot)
 
     def release(self, request: Request) -> None:
+        """The request leaves, and what it has computed stays for a while."""
         del self._running[request.slot]
-        self._idle[request.slot] = _contents(request)
+        if self._cache.lengths[request.slot]:
+            self._idle[request.slot] = _contents(request)
+        else:
+            self.free(request.slot)
+        self.evict(keep=_MOST_IDLE)
 
-    def forget(self) -> None:
-        """Free every slot, and trust none of their contents."""
-        self._running = {}
-        self._idle = dict.fromkeys(range(len(self._cache.lengths)), _EMPTY)
-
-    def _reusable(self, slot: int, contents: _Contents, request: Request) -> int:
-        """How many of the slot's tokens the request can keep, or -1 if not even its source is of use."""
-        filled = self._cache.lengths[slot]
-        if not filled or contents.source != request.source or contents.prefix != request.prefix:
-            return -1
-        count = min(filled, len(contents.window), len(request.window) - 1)  # the last is fed, for its logits
-        differences = np.flatnonzero(contents.window[:count] != request.window[:count])
-        length = int(differences[0]) if len(differences) else count
-        if length < request.prefix or not self._cache.can_rewind(slot, length):
-            length = 0
-        return length if length or request.source is not None else -1
+    def evict(self, keep: int = 0, spare: int = -1) -> bool:
+        """Free the idle slot that has waited longest, other than `spare`, if there are more than `keep`."""
+        slot = next((slot for slot in self._idle if slot != spare), None)
+        if slot is None or len(self._idle) <= keep:
+            return False
+        del self._idle[slot]
+        self.free(slot)
+        return True
 
 
 def _contents(request: Request) -> _Contents:
     return _Contents(request.window[: 0 if request.cache_is_stale else None], request.prefix, request.source)
+
+
+def _common_length(a: np.ndarray, b: np.ndarray) -> int:
+    count = min(len(a), len(b))
+    if not count or a[0] != b[0]:
+        return 0
+    differences = np.flatnonzero(a[:count] != b[:count])
+    return int(differences[0]) if len(differences) else count

@@ -13,7 +13,7 @@ from torch import Tensor
 from treadle.errors import TreadleError
 from treadle.model import NewTokens, Transformer
 from treadle.model.weights import int8_draft
-from treadle.ops.simd.tiles import DOT_ROWS
+from treadle.ops.simd.dots import DOT_ROWS
 from treadle.runtime.memory import available_memory
 from treadle.sampling.request import Request
 from treadle.sampling.stepper import Stepper
@@ -96,6 +96,10 @@ class Speculator:
             cache.rewind(request.slot, start + accepted + 1)
             if not request.finish_reason:
                 self._record(accepted, min(accepted + 1, length))
+
+    def drop_outdated_graphs(self) -> None:
+        if self._draft:
+            self._draft.drop_outdated_graphs()
 
     def _record(self, accepted: float, tried: float) -> None:
         fade = 0.99**tried

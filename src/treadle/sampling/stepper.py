@@ -1,6 +1,7 @@
 """Run a model over new tokens with a cache: by replaying a recorded graph where it can, and else as it stands."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,15 @@ from treadle.model.changes import runs_other_code
 from treadle.runtime.cuda_graphs import CudaGraphs
 from treadle.runtime.kernel_graph import KernelGraph, NotRecordable
 
-_GRAPH_ROWS = 64
+GRAPH_ROWS = 256
+
+
+class _RecordedStep(NamedTuple):
+    kernels: KernelGraph
+    calls_before_head: int
+    inputs: np.ndarray  # [3, rows], as for `Stepper.step`
+    hidden: Tensor
+    logits: np.ndarray
 
 
 class Stepper:
@@ -22,7 +31,15 @@ class Stepper:
         self.cache = cache
         self.may_replay = not any(map(runs_other_code, model.modules()))  # a replay would skip hooks
         self._recordable = model.device.type == "cpu"
-        self._recorded_version = -1
+        self._recorded_version = cache.version
+        self._graph: _RecordedStep | None = None
+        self._cuda_graphs: CudaGraphs | None = None
+
+    def drop_outdated_graphs(self) -> None:
+        """A graph keeps alive the memory that the cache has left."""
+        if self._recorded_version != self.cache.version:
+            self._recorded_version = self.cache.version
+            self._graph = self._cuda_graphs = None
 
     def encode(self, sources: Sequence[NewTokens]) -> None:
         """Give slots their encoder inputs."""
@@ -37,8 +54,8 @@ class Stepper:
         documents = self.cache.admit(rows)
         count = sum(document.length for document in documents)
         every_token = every_token or count == len(rows)
-        if count <= _GRAPH_ROWS and is_step(documents) and self._has_kernel_graph():
-            self._inputs[:, :count] = np.array(
+        if count <= GRAPH_ROWS and is_step(documents) and (graph := self._kernel_graph()):
+            graph.inputs[:, :count] = np.array(
                 [
                     (token, document.position + offset, document.slot)
                     for row, document in zip(rows, documents, strict=True)
@@ -46,10 +63,10 @@ class Stepper:
                 ]
             ).T
             if every_token:
-                self._kernel_graph.replay(count)
-                return self._logits[:count]
-            self._kernel_graph.replay(count, self._calls_before_head)
-            hidden = self._hidden[:count]
+                graph.kernels.replay(count)
+                return graph.logits[:count]
+            graph.kernels.replay(count, graph.calls_before_head)
+            hidden = graph.hidden[:count]
         else:
             tokens = Tokens.pack([row.ids for row in rows], documents, self.model.device)
             hidden = self.model(tokens, cache=self.cache).hidden
@@ -62,41 +79,41 @@ class Stepper:
         documents = self.cache.admit([NewTokens(slot, [0]) for slot in slots])
         where = ops.to_device(np.array([[document.position for document in documents], slots]), ids.device)
         inputs = torch.cat([ids[None], where])
-        # Experts cannot be recorded, since the tokens decide which weights are read.
+        # A CUDA graph cannot hold experts, since the tokens decide which kernels run.
         if not ids.is_cuda or not self.may_replay or self.model.config.experts.count:
             return self.step(inputs)
-        if self._recorded_version != self.cache.version:
-            self._cuda_graphs = CudaGraphs()
-            self._recorded_version = self.cache.version
-        return self._cuda_graphs.run(self.step, inputs)
+        self.drop_outdated_graphs()
+        self._cuda_graphs = self._cuda_graphs or CudaGraphs()
+        # Each number of rows needs a graph of its own, so larger batches are rounded up by repeating their last row.
+        rounding = 1 << max(0, len(slots).bit_length() - 3)
+        if extra := -len(slots) % rounding:
+            inputs = torch.cat([inputs, inputs[:, -1:].expand(3, extra)], 1)
+        return self._cuda_graphs.run(self.step, inputs)[: len(slots)]
 
     def step(self, inputs: Tensor) -> Tensor:
         """The step of fixed shape. `inputs` is [3, rows]: an id, its position and its slot."""
         tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * inputs.shape[1])
         return self.model.logits(self.model(tokens, cache=self.cache).hidden).float()
 
-    def _has_kernel_graph(self) -> bool:
-        if not self.may_replay:
-            return False
-        if self._recordable and self._recorded_version != self.cache.version:
+    def _kernel_graph(self) -> _RecordedStep | None:
+        self.drop_outdated_graphs()
+        if self.may_replay and self._recordable and self._graph is None:
             try:
-                self._record()
+                self._graph = self._record()
             except NotRecordable:
                 self._recordable = False
-        return self._recordable
+        return self._graph if self.may_replay else None
 
-    def _record(self) -> None:
+    def _record(self) -> _RecordedStep:
         """The graph's inputs are filled in before each replay, so the tokens here only give the shapes."""
-        inputs = torch.zeros(3, _GRAPH_ROWS, dtype=torch.long)
-        tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * _GRAPH_ROWS)
-        self._kernel_graph = KernelGraph(_GRAPH_ROWS)
-        with self._kernel_graph.record():
-            self._hidden = self.model(tokens, cache=self.cache).hidden
-            self._calls_before_head = len(self._kernel_graph)
-            logits = self.model.logits(self._hidden)
-        self._inputs = inputs.numpy()
-        self._logits = logits.numpy()
-        self._recorded_version = self.cache.version
+        inputs = torch.zeros(3, GRAPH_ROWS, dtype=torch.long)
+        tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * GRAPH_ROWS)
+        kernels = KernelGraph(GRAPH_ROWS)
+        with kernels.record():
+            hidden = self.model(tokens, cache=self.cache).hidden
+            calls_before_head = len(kernels)
+            logits = self.model.logits(hidden)
+        return _RecordedStep(kernels, calls_before_head, inputs.numpy(), hidden, logits.numpy())
 
 
 def as_array(logits: Tensor) -> np.ndarray:

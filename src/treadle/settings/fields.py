@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -92,3 +93,11 @@ def _names(kind: Any) -> list[str]:
     for field in dataclasses.fields(kind):
         names += [field.name, *(f"{field.name}.{inner}" for inner in _names(field.type))]
     return names
+
+
+def parse_size(name: str, text: str) -> int:
+    """Bytes, from the value of the setting `name`."""
+    found = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
+    if not found or not float(found[1]):
+        raise TreadleError(f"Bad value '{text}' for '{name}'. Write a size with its unit, such as 3GiB or 800MB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper())))

@@ -1,6 +1,5 @@
 """Everything that a training run can be told. None means "work it out"; the run records what it chose."""
 
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from treadle.errors import TreadleError, reading
 from treadle.settings.data import Reading
-from treadle.settings.fields import Settings, merge, setting
+from treadle.settings.fields import Settings, merge, parse_size, setting
 from treadle.settings.model import Arch
 from treadle.settings.objectives import Denoiser, ObjectiveName
 
@@ -90,7 +89,9 @@ class TrainSettings(Reading):
         None, "most to use, such as 3GiB: of the machine, or of each GPU; by default what is free"
     )
     device: str | None = setting(None, "cpu, cuda, mps...; by default an accelerator if there is one")
-    precision: Literal["fp32", "bf16"] | None = setting(None, "of the arithmetic; weights are always fp32")
+    precision: Literal["fp32", "bf16"] | None = setting(
+        None, "of the products; by default bf16 where the hardware has it. Weights are fp32"
+    )
     procs: int | None = setting(None, "processes on this machine; by default one for each accelerator", ge=1, le=2**16)
     shard: bool = setting(False, "divide weights and optimizer state among the data-parallel processes (FSDP2)")
     tensor_parallel: int = setting(1, "processes that divide each layer's heads and hidden units", ge=1, le=2**10)
@@ -114,14 +115,7 @@ class TrainSettings(Reading):
         if self.weights and (len(self.weights) != len(self.data) or min(self.weights) <= 0):
             raise TreadleError(f"Give one positive number with --weights for each of the {len(self.data)} --data.")
         if self.memory is not None:
-            parse_size(self.memory)
-
-
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*) *([KMGT])(i?)B?", text.strip(), re.IGNORECASE)
-    if not found or not float(found[1]):
-        raise TreadleError(f"Bad value '{text}' for 'memory'. Write a size with its unit, such as 3GiB or 800MB.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper())))
+            parse_size("memory", self.memory)
 
 
 def read_recipe(path: str | Path) -> dict[str, Any]:

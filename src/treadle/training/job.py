@@ -96,7 +96,7 @@ def _sources(data: Any) -> list[Any]:
 
 
 def _recorded_settings(out: Path) -> dict[str, Any]:
-    """So that --out alone resumes a run. Its plan and its precision are chosen again for this machine."""
+    """So that --out alone resumes a run. Its plan and its precision are kept only where they suit this machine."""
     if not (out / RUN_FILE).exists():
         return {}
     settings = read_json(out / RUN_FILE).get("settings", {})

@@ -107,8 +107,13 @@ class Trainer:
             dist.all_reduce(all_sums)
         norm = sums.squares[0].sqrt()
         clip = (self._clip / norm).clamp(max=1) if self._clip else 1.0
-        self.optimizer.update(grads, StepScalars(lr, number, torch.where(norm.isfinite(), clip, 0.0)))
+        with self._rounding():  # Muon's products bear it well
+            self.optimizer.update(grads, StepScalars(lr, number, torch.where(norm.isfinite(), clip, 0.0)))
         return all_sums
+
+    def _rounding(self) -> contextlib.AbstractContextManager[None]:
+        in_kernels = self._plan.is_bf16 and not self._plan.autocasts(self.sharded.device)
+        return ops.bf16_products() if in_kernels else contextlib.nullcontext()
 
     def _forward(self, micro_batch: MicroBatch, training: ForwardContext, sums: _Sums) -> Tensor:
         """This process's part of one micro-batch's loss. It also adds to the `sums`."""
@@ -118,8 +123,8 @@ class Trainer:
         # Neither a stand-in counts in the metrics, nor a tensor rank but the first, since all have the same numbers.
         in_metrics = is_real * (coordinates["tensor"] == 0)
         loss = per_target.new_zeros(())
-        autocast = torch.autocast(self.sharded.device.type, torch.bfloat16) if self._plan.is_bf16 else None
-        with autocast or contextlib.nullcontext():
+        device = self.sharded.device
+        with torch.autocast(device.type, torch.bfloat16) if self._plan.autocasts(device) else self._rounding():
             hidden, routings = self.model(batch.tokens, batch.source, training=training)
             if coordinates["pipeline"] == self.sharded.split.pipeline - 1:
                 if self._plan.padded or len(batch.scored) < len(hidden):

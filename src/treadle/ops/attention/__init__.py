@@ -14,7 +14,7 @@ from treadle.ops.attention.spans import Spans, attend_spans, spans_over
 from treadle.ops.attention.visibility import FIXED, Segment
 from treadle.ops.noise import Noise
 from treadle.runtime.arena import dense, temporary
-from treadle.runtime.dispatch import KernelFunction, use_cpu_kernel, use_gpu_attention
+from treadle.runtime.dispatch import KernelFunction, rounds_products, use_cpu_kernel, use_gpu_attention
 from treadle.runtime.kernel_graph import call
 from treadle.runtime.threads import workers
 
@@ -58,6 +58,7 @@ class _FlashAttention(KernelFunction):
             "dropout_threshold": noise.threshold,
             "first_token": noise.places,
             "first_head": noise.part * q.shape[1],
+            "rounds": rounds_products(),
             **options.pattern._asdict(),
         }
         ctx.names = list(tensors)

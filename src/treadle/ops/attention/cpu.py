@@ -10,10 +10,12 @@ from numpy import float32 as f32
 
 from treadle.ops.attention.visibility import FIXED, Pattern, Segment, in_layout, in_reach, reach
 from treadle.ops.noise import branch, random_word
+from treadle.ops.simd.packing import padded, small_product, transpose
 from treadle.ops.simd.scalar import HIDDEN, ONE, ZERO, exp
-from treadle.ops.simd.tiles import gemm
 from treadle.runtime.jit import floats, helper, keep_alive, longs, scratch
 from treadle.runtime.kernel import (
+    BF16,
+    FP32,
     Floats,
     Kernel,
     Longs,
@@ -46,6 +48,7 @@ class Problem(NamedTuple):
     dropout_threshold: int
     first_token: int
     first_head: int
+    rounds: int  # whether the factors of its products are rounded to bf16
 
 
 class Grads(NamedTuple):
@@ -63,6 +66,7 @@ class _Tile(NamedTuple):
     start: int
     position: int
     size: int
+    room: int  # for the two factors of a product, once they are rounded
 
 
 @helper
@@ -87,9 +91,20 @@ def _require_cover(problem: Problem, count: int) -> None:
 
 
 @helper
-def _tile(segment: Segment, head: int, offset: int) -> _Tile:
+def _tile(segment: Segment, head: int, offset: int, room: int) -> _Tile:
     count = min(TILE, segment.query_count - offset)
-    return _Tile(head, segment.query_start + offset, segment.query_position + offset, count)
+    return _Tile(head, segment.query_start + offset, segment.query_position + offset, count, room)
+
+
+@helper
+def _tile_bytes(problem: Problem) -> int:
+    return 4 * TILE * padded(max(TILE, problem.width))
+
+
+@helper
+def _product(problem: Problem, tile: _Tile, c: Any, a: Any, b: Any, shape: Any, add: int) -> None:
+    room = (tile.room, tile.room + _tile_bytes(problem))
+    small_product(BF16 if problem.rounds else FP32, c, a, b, shape, add, room)
 
 
 @helper
@@ -99,21 +114,22 @@ def _row(problem: Problem, tensor: int, tile: _Tile, i: int) -> Any:
 
 @helper
 def _transpose_in(problem: Problem, target: int, tensor: int, tile: _Tile, factor: Any) -> None:
-    columns = floats(target)
-    for i in range(tile.size):
-        row = _row(problem, tensor, tile, i)
-        for d in range(problem.width):
-            columns[d * TILE + i] = row[d] * factor
+    rows = (tensor + 4 * (tile.start * problem.heads + tile.head) * problem.width, problem.heads * problem.width)
+    transpose((target, TILE), rows, tile.size, problem.width, 0)
+    for d in range(problem.width if factor != ONE else 0):
+        row = floats(target + 4 * TILE * d)
+        for i in range(tile.size):
+            row[i] *= factor
 
 
 @helper
 def _transpose_out(problem: Problem, tensor: int, source: int, tile: _Tile, factors: Any) -> None:
-    columns = floats(source)
-    for i in range(tile.size):
-        row = _row(problem, tensor, tile, i)
-        factor = factors[i]
-        for d in range(problem.width):
-            row[d] = columns[d * TILE + i] * factor
+    for d in range(problem.width):
+        row = floats(source + 4 * TILE * d)
+        for i in range(tile.size):
+            row[i] *= factors[i]
+    rows = (tensor + 4 * (tile.start * problem.heads + tile.head) * problem.width, problem.heads * problem.width)
+    transpose(rows, (source, TILE), problem.width, tile.size, 0)
 
 
 @helper
@@ -154,7 +170,9 @@ def _logits(
     problem: Problem, segment: Segment, pattern: Pattern, tile: _Tile, start: int, end: int, q: int, out: int
 ) -> None:
     keys = problem.k + _key_offset(problem, segment, tile, start)
-    gemm((out, TILE), (keys, problem.width, 1), (q, TILE), (end - start, tile.size, problem.width), 0)
+    _product(
+        problem, tile, (out, TILE), (keys, problem.width, 1), (q, TILE), (end - start, tile.size, problem.width), 0
+    )
     first = tile.position
     last = tile.position + tile.size - 1
     block = pattern.block
@@ -200,11 +218,6 @@ def _drop(problem: Problem, tile: _Tile, start: int, end: int, keys: Any, source
 
 
 @helper
-def _tile_bytes(problem: Problem) -> int:
-    return 4 * TILE * max(TILE, problem.width)
-
-
-@helper
 def _forward_tile(problem: Problem, segment: Segment, pattern: Pattern, tile: _Tile, room: int, keys: Any) -> None:
     q = room
     size = _tile_bytes(problem)
@@ -246,7 +259,15 @@ def _forward_tile(problem: Problem, segment: Segment, pattern: Pattern, tile: _T
                 row[i] *= change[i]
         weights = logits + 3 * size if problem.dropout_threshold else logits
         values = problem.v + _key_offset(problem, segment, tile, start)
-        gemm((sums, TILE), (values, 1, problem.width), (weights, TILE), (problem.width, tile.size, end - start), begun)
+        _product(
+            problem,
+            tile,
+            (sums, TILE),
+            (values, 1, problem.width),
+            (weights, TILE),
+            (problem.width, tile.size, end - start),
+            begun,
+        )
         begun = 1
         start, end = _next_keys(segment, pattern, tile, end)
     require(begun == 1)  # or these queries see no key at all
@@ -260,7 +281,7 @@ def _forward_tile(problem: Problem, segment: Segment, pattern: Pattern, tile: _T
 @Kernel
 def attend_forward(part: Part, problem: Problem, pattern: Pattern) -> None:
     _require_cover(problem, part.rows)
-    owner, room = scratch(5 * _tile_bytes(problem) // 4)
+    owner, room = scratch(7 * _tile_bytes(problem) // 4)
     keys = np.empty(TILE, np.uint32)
     task = 0
     for index in range(part.rows):
@@ -269,7 +290,8 @@ def attend_forward(part: Part, problem: Problem, pattern: Pattern) -> None:
             for offset in range(0, segment.query_count, TILE):
                 # Later tiles see more keys. Dealing them to the threads as 0, 1, 1, 0, 0, 1... evens out the work.
                 if min(task % (2 * part.parts), (-1 - task) % (2 * part.parts)) == part.number:
-                    _forward_tile(problem, segment, pattern, _tile(segment, head, offset), room, keys)
+                    tile = _tile(segment, head, offset, room + 5 * _tile_bytes(problem))
+                    _forward_tile(problem, segment, pattern, tile, room, keys)
                 task += 1
     keep_alive(owner)
 
@@ -317,7 +339,7 @@ def _backward_tile(
         n = end - start
         _logits(problem, segment, pattern, tile, start, end, q_t, weights)
         d_kept = spare if problem.dropout_threshold else d_weights
-        gemm((d_kept, TILE), (problem.v + offset, width, 1), (d_out_t, TILE), (n, count, width), 0)
+        _product(problem, tile, (d_kept, TILE), (problem.v + offset, width, 1), (d_out_t, TILE), (n, count, width), 0)
         if problem.dropout_threshold:
             _drop(problem, tile, start, end, keys, d_kept, d_weights)
         for key in range(n):
@@ -334,9 +356,11 @@ def _backward_tile(
         kept = spare if problem.dropout_threshold else weights
         if problem.dropout_threshold:
             _drop(problem, tile, start, end, keys, weights, kept)
-        gemm((d_v + offset, width), (kept, TILE, 1), (d_out_rows, width), (n, width, count), 1)
-        gemm((d_k + offset, width), (d_weights, TILE, 1), (q_rows, width), (n, width, count), 1)
-        gemm((d_q_t, TILE), (problem.k + offset, 1, width), (d_weights, TILE), (width, count, n), begun)
+        _product(problem, tile, (d_v + offset, width), (kept, TILE, 1), (d_out_rows, width), (n, width, count), 1)
+        _product(problem, tile, (d_k + offset, width), (d_weights, TILE, 1), (q_rows, width), (n, width, count), 1)
+        _product(
+            problem, tile, (d_q_t, TILE), (problem.k + offset, 1, width), (d_weights, TILE), (width, count, n), begun
+        )
         begun = 1
         start, end = _next_keys(segment, pattern, tile, end)
     _transpose_out(problem, d_q, d_q_t, tile, scales)
@@ -346,7 +370,7 @@ def _backward_tile(
 def attend_backward(part: Part, problem: Problem, pattern: Pattern, grads: Grads, parts: int) -> None:
     _require_cover(problem, part.rows)
     require(grads.d_bias == 0 or part.number < parts)
-    owner, room = scratch(9 * _tile_bytes(problem) // 4)
+    owner, room = scratch(11 * _tile_bytes(problem) // 4)
     keys = np.empty(TILE, np.uint32)
     group = problem.heads // problem.kv_heads
     own_bias = grads.d_bias + 4 * part.number * problem.heads * problem.bias_length if grads.d_bias else 0
@@ -357,5 +381,6 @@ def attend_backward(part: Part, problem: Problem, pattern: Pattern, grads: Grads
         first_head = task % problem.kv_heads * group
         for head in range(first_head, first_head + group):
             for offset in range(0, segment.query_count, TILE):
-                _backward_tile(problem, segment, pattern, _tile(segment, head, offset), own, room, keys)
+                tile = _tile(segment, head, offset, room + 9 * _tile_bytes(problem))
+                _backward_tile(problem, segment, pattern, tile, own, room, keys)
     keep_alive(owner)

@@ -6,39 +6,32 @@ import triton.language as tl
 from torch import Tensor
 
 from treadle.ops.attention.reference import AttentionOptions
+from treadle.ops.cached_attention.reference import PagedKV
 from treadle.runtime.triton_launch import launch, wait_turn
 
 _KEYS = tl.constexpr(32)  # taken at a time
 _MOST_SHARES = 16
 
 
-def store_cached(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, where: tuple[Tensor, Tensor]) -> None:
-    sizes = (keys.shape[2], k.shape[2], triton.next_power_of_2(k.shape[2]))
-    launch(_store, (len(k), k.shape[1]), keys, values, k, v, *where, *sizes, num_warps=1)
+def store_cached(k: Tensor, v: Tensor, cache: PagedKV, slots: Tensor, positions: Tensor) -> None:
+    sizes = (cache.table.shape[1], cache.keys.shape[2], k.shape[2], triton.next_power_of_2(k.shape[2]))
+    launch(_store, (len(k), k.shape[1]), *cache, k, v, slots, positions, *sizes, num_warps=1)
 
 
 def attend_cached(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    where: tuple[Tensor, Tensor],
-    options: AttentionOptions,
-    lengths: Tensor | None,
+    q: Tensor, cache: PagedKV, slots: Tensor, positions: Tensor, options: AttentionOptions, lengths: Tensor | None
 ) -> Tensor:
     tokens, heads, width = q.shape
-    capacity = keys.shape[2]
+    _, kv_heads, page_size, _ = cache.keys.shape
+    slot_pages = cache.table.shape[1]
+    longest = min(options.pattern.window, slot_pages * page_size)
     bias = options.bias
-    shares = min(_MOST_SHARES, triton.next_power_of_2(triton.cdiv(capacity, _KEYS.value)))
+    shares = min(_MOST_SHARES, triton.next_power_of_2(triton.cdiv(longest, _KEYS.value)))
     sizes = (width, triton.next_power_of_2(width))
     parts = q.new_empty(tokens, heads, shares, width + 2, dtype=torch.float32)
-    rule = (
-        float(options.scale),
-        min(options.pattern.window, capacity),
-        bias,
-        0 if bias is None else bias.shape[1] // 2,
-    )
-    cache = (keys, values, *where, lengths, capacity, keys.shape[1])
-    launch(_attend, (tokens, heads, shares), parts, q, *cache, *rule, *sizes)
+    rule = (float(options.scale), longest, bias, 0 if bias is None else bias.shape[1] // 2)
+    places = (slots, positions, lengths, slot_pages, kv_heads)
+    launch(_attend, (tokens, heads, shares), parts, q, *cache, *places, *rule, page_size, *sizes)
     launch(_combine, (tokens * heads,), out := torch.empty_like(q), parts, shares, *sizes)
     return out
 
@@ -47,11 +40,13 @@ def attend_cached(
 def _store(
     keys: tl.tensor,
     values: tl.tensor,
+    table: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    capacity: int,
+    slot_pages: int,
+    PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
@@ -62,7 +57,9 @@ def _store(
     i = tl.arange(0, PADDED)
     wait_turn(EARLY)
     source = (token * heads + head) * WIDTH + i
-    place = ((tl.load(slots + token) * heads + head) * capacity + tl.load(positions + token) % capacity) * WIDTH + i
+    position = tl.load(positions + token)
+    page = tl.load(table + tl.load(slots + token) * slot_pages + position // PAGE)
+    place = ((page * heads + head) * PAGE + position % PAGE) * WIDTH + i
     tl.store(keys + place, tl.load(k + source, i < WIDTH), i < WIDTH)
     tl.store(values + place, tl.load(v + source, i < WIDTH), i < WIDTH)
 
@@ -73,15 +70,17 @@ def _attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     lengths: tl.tensor,
-    capacity: int,
+    slot_pages: int,
     kv_heads: int,
     scale: float,
     window: int,
     bias: tl.tensor,
     radius: int,
+    PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
@@ -100,13 +99,14 @@ def _attend(
     low, high = tl.maximum(0, position - window + 1), position + 1
     if lengths is not None:
         low, high = 0 * low, tl.load(lengths + slot).to(tl.int32)
-    ring = (slot * kv_heads + head // (heads // kv_heads)) * capacity
+    kv_head = head // (heads // kv_heads)
     top = -1e30
     total = 0.0
     out = tl.zeros([PADDED], tl.float32)
     for start in range(low + share * _KEYS, high, shares * _KEYS):
         key = start + tl.arange(0, _KEYS)
-        places = (ring + key % capacity)[:, None] * WIDTH + i[None, :]
+        page = tl.load(table + slot * slot_pages + key // PAGE, key < high, 0)
+        places = ((page * kv_heads + kv_head) * PAGE + key % PAGE)[:, None] * WIDTH + i[None, :]
         inside = (key < high)[:, None] & (i < WIDTH)[None, :]
         k = tl.load(keys + places, inside, 0.0)
         v = tl.load(values + places, inside, 0.0)

@@ -1,5 +1,7 @@
 """The same in plain PyTorch, for any device and precision. Each query reads the whole of its slot."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,31 +9,44 @@ from treadle.ops.attention.reference import AttentionOptions, weigh
 from treadle.ops.attention.visibility import visible
 
 
-def store_cached(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor) -> None:
-    places = positions % keys.shape[2]
-    keys[slots, :, places] = k.to(keys.dtype)
-    values[slots, :, places] = v.to(values.dtype)
+class PagedKV(NamedTuple):
+    """One layer's cache. Position p of a slot is at p % page_size in the page `table[slot, p // page_size]`."""
+
+    keys: Tensor  # [pages, kv_heads, page_size, width]
+    values: Tensor
+    table: Tensor  # [slots, pages of a slot]
+
+    def read(self, slots: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [*positions, kv_heads, width]."""
+        pages, places = self.locate(slots, positions)
+        return self.keys[pages, :, places], self.values[pages, :, places]
+
+    def locate(self, slots: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
+        page_size = self.keys.shape[2]
+        return self.table[slots, positions // page_size], positions % page_size
+
+
+def store_cached(k: Tensor, v: Tensor, cache: PagedKV, slots: Tensor, positions: Tensor) -> None:
+    pages, places = cache.locate(slots, positions)
+    cache.keys[pages, :, places] = k.to(cache.keys.dtype)
+    cache.values[pages, :, places] = v.to(cache.values.dtype)
 
 
 def attend_cached(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    slots: Tensor,
-    positions: Tensor,
-    options: AttentionOptions,
-    lengths: Tensor | None,
+    q: Tensor, cache: PagedKV, slots: Tensor, positions: Tensor, options: AttentionOptions, lengths: Tensor | None
 ) -> Tensor:
-    capacity = keys.shape[2]
     query = positions[:, None]
-    key = torch.arange(capacity, device=q.device)
+    capacity = cache.table.shape[1] * cache.keys.shape[2]
     if lengths is None:
-        key = query - (query - key) % capacity  # the newest position that lives at each place
+        key = query - torch.arange(min(capacity, options.pattern.window), device=q.device)
         seen = (key >= 0) & visible(query, key, 0, options.pattern)
     else:
+        key = torch.arange(capacity, device=q.device)
         seen = key < lengths[slots, None]
-    seen = options.narrowed(seen, query, key.clamp(min=0))
+    key = key.clamp(min=0)
+    seen = options.narrowed(seen, query, key)
     # A place that was never written may hold anything, even NaN.
-    k = keys[slots].where(seen[:, None, :, None], 0)
-    v = values[slots].where(seen[:, None, :, None], 0)
+    k, v = (
+        stored.to(q.dtype).where(seen[..., None, None], 0).transpose(1, 2) for stored in cache.read(slots[:, None], key)
+    )
     return weigh(q[:, :, None], k, v, seen[:, None], (query - key)[:, None], options)[:, :, 0]

@@ -12,7 +12,7 @@ from treadle.ops.linear import linear, multiply
 from treadle.ops.loss import cpu, reference
 from treadle.ops.loss.reference import NO_TARGET
 from treadle.runtime.arena import temporary
-from treadle.runtime.dispatch import use_cpu_kernel, use_gpu_kernel
+from treadle.runtime.dispatch import bf16_products, rounds_products, use_cpu_kernel, use_gpu_kernel
 from treadle.runtime.kernel_graph import call
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]  # from logits [n, vocabulary] and targets [n] to losses [n]
@@ -150,6 +150,7 @@ class _TokenLogProbs(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunk: int) -> Tensor:
         ctx.save_for_backward(x, weight, bias, targets)
         ctx.chunk = chunk
+        ctx.rounds = rounds_products()
         ctx.device_type = "cuda" if x.is_cuda else "cpu"
         ctx.autocast = (torch.get_autocast_dtype(ctx.device_type), torch.is_autocast_enabled(ctx.device_type))
         chunks = zip(x.split(chunk), targets.split(chunk), strict=True)
@@ -159,6 +160,6 @@ class _TokenLogProbs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_log_probs: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, targets = ctx.saved_tensors
-        with torch.autocast(ctx.device_type, *ctx.autocast):
+        with torch.autocast(ctx.device_type, *ctx.autocast), bf16_products(ctx.rounds):
             _, grads = _losses_and_gradients(x, weight, bias, targets, ctx.chunk, -d_log_probs)
         return *grads, None, None

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32
 
-from treadle.runtime.jit import bytes_, float_from_bits, float_from_half, floats, helper, shorts
-from treadle.runtime.kernel import BF16, FP16, FP32
+from treadle.runtime.jit import float_from_bits, floats, helper
 
 HIDDEN = f32(-1e30)  # the logit of a key that cannot be seen; finite, so that subtracting it is harmless
 ZERO = f32(0)
@@ -18,23 +17,6 @@ ONE = f32(1)
 def row_of(tensor: int, index: int, width: int) -> Any:
     """A pointer to one row of a contiguous fp32 matrix."""
     return floats(tensor + 4 * index * width)
-
-
-@helper
-def widen(out: Any, source: int, storage: int, count: int) -> None:
-    """Read stored numbers as fp32."""
-    if storage == FP32:
-        for i in range(count):
-            out[i] = floats(source)[i]
-    elif storage == FP16:
-        for i in range(count):
-            out[i] = float_from_half(shorts(source)[i])
-    elif storage == BF16:
-        for i in range(count):
-            out[i] = float_from_bits(np.int32(shorts(source)[i]) << 16)
-    else:
-        for i in range(count):
-            out[i] = bytes_(source)[i]
 
 
 @helper

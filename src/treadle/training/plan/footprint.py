@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from treadle.model.tokens import is_recomputed
 from treadle.ops.attention.visibility import FIXED, Pattern
 from treadle.parallel.split import Split
@@ -26,10 +28,11 @@ class Footprint:
     """Of the first stage of a pipeline, which needs the most. Counts are of fp32 numbers until the end."""
 
     def __init__(
-        self, workload: Workload, on_cpu: bool, gpu_attention: bool, custom_loss: bool, may_have_masks: bool
+        self, workload: Workload, device: torch.device, gpu_attention: bool, custom_loss: bool, may_have_masks: bool
     ) -> None:
         self._workload = workload
-        self._on_cpu = on_cpu
+        self._device = device
+        self._on_cpu = device.type == "cpu"
         self._gpu_attention = gpu_attention
         self._custom_loss = custom_loss
         self._may_have_masks = may_have_masks
@@ -71,7 +74,7 @@ class Footprint:
         embedding = config.vocabulary * config.width
         chunk = min(plan.loss_chunk, tokens) * config.vocabulary
         logits = chunk + 2.0 * tokens * config.width
-        if plan.is_bf16:  # each product also keeps a 16-bit copy of its weights
+        if plan.autocasts(self._device):  # each product also keeps a 16-bit copy of its weights
             kept += self._in_blocks * (1 - plan.recompute) / 2
             logits = logits / 2 + embedding + tokens * config.width
         if self._custom_loss:
@@ -116,9 +119,9 @@ class Footprint:
         config = self._workload.config
         width = config.width
         parts = self._workload.split.tensor
-        size = 0.5 if plan.is_bf16 else 1.0  # of an activation; the residual stream stays in fp32
+        size = 0.5 if plan.autocasts(self._device) else 1.0  # of an activation; the residual stream stays in fp32
         # The CPU's kernels and a compiler keep the least. PyTorch's own operators also keep what lies in between.
-        eager = not (plan.compile or (self._on_cpu and not plan.is_bf16))
+        eager = not (plan.compile or (self._on_cpu and not plan.autocasts(self._device)))
 
         # Each of these is the count for one token.
         normed = width * (1 + size) * (1 + eager) * (2 if config.norm_placement == "sandwich" else 1)

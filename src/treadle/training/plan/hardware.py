@@ -7,6 +7,7 @@ import torch
 from treadle.errors import TreadleError
 from treadle.launch.ranks import RankInfo
 from treadle.runtime.devices import is_hopper_or_newer, pick_device, runs_triton
+from treadle.runtime.dispatch import has_bf16_kernels
 from treadle.settings.training import TrainSettings
 
 
@@ -19,7 +20,7 @@ class Hardware(NamedTuple):
     @property
     def has_bf16(self) -> bool:
         if self.device.type != "cuda":
-            return False
+            return has_bf16_kernels(self.device)
         return self.imagined or torch.cuda.is_bf16_supported(including_emulation=False)
 
     @property

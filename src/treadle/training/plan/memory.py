@@ -11,7 +11,8 @@ import torch
 from treadle.errors import TreadleError
 from treadle.runtime.dispatch import is_usual_head
 from treadle.runtime.memory import available_memory
-from treadle.settings.training import OptimizerName, Plan, parse_size
+from treadle.settings.fields import parse_size
+from treadle.settings.training import OptimizerName, Plan
 from treadle.training.job import Job
 from treadle.training.plan.footprint import Footprint
 from treadle.training.plan.hardware import Hardware
@@ -41,18 +42,22 @@ def gibibytes(size: float) -> str:
 
 
 def plan_memory(
-    job: Job, workload: Workload, hardware: Hardware, steps: int | None, earlier: Plan | None
+    job: Job, workload: Workload, hardware: Hardware, steps: int | None, earlier: Plan | None, was_fp32: bool
 ) -> MemoryPlan:
-    """`earlier` is the resumed run's plan, and is tried first. What the user set is never changed."""
+    """`earlier` is the resumed run's plan, and is tried first. What the user set is never changed.
+
+    `was_fp32` says that the run was begun in fp32 on this kind of device, and so goes on in it.
+    """
     asked = job.settings
     on_cpu = hardware.device.type == "cpu"
-    precision = asked.precision or ("bf16" if hardware.has_bf16 else "fp32")
+    is_faster = hardware.has_bf16 and not (on_cpu and (asked.plan.padded or asked.plan.compile))
+    precision = asked.precision or ("bf16" if is_faster and not was_fp32 else "fp32")
     fuses_attention = hardware.compiles and precision == "bf16" and is_usual_head(workload.config.head_width)
     # The kernels cannot run a mask, so a changed model is planned for as if it ran on the reference.
     is_changed = "model" in code_of(job)
     base, budget = _room(asked.memory, workload, hardware)
     footprint = Footprint(
-        workload, on_cpu, fuses_attention, custom_loss=job.loss is not None, may_have_masks=is_changed
+        workload, hardware.device, fuses_attention, custom_loss=job.loss is not None, may_have_masks=is_changed
     )
 
     was_compiled = bool(earlier and earlier.compile and hardware.compiles)
@@ -96,7 +101,7 @@ def _nothing_fits(least: MemoryPlan, budget: int, workload: Workload) -> Treadle
 
 def _room(memory: str | None, workload: Workload, hardware: Hardware) -> tuple[int, int]:
     """What a process takes before any tensor, and the most that it may take."""
-    given = parse_size(memory) if memory else 0
+    given = parse_size("memory", memory) if memory else 0
     if hardware.device.type == "cpu":  # the machine's processes share it
         taken = psutil.Process().memory_info().rss
         base = taken + _LATER_IMPORTS * (2 if workload.split.divides_weights else 1)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
+from treadle.runtime.dispatch import has_bf16_kernels
 from treadle.settings.fields import parse
 from treadle.settings.training import OptimizerName, ScheduleKind, TrainSettings
 
@@ -25,6 +28,10 @@ class StepPlan:
     @property
     def is_bf16(self) -> bool:
         return self.precision == "bf16"
+
+    def autocasts(self, device: torch.device) -> bool:
+        """Whether activations are in bf16 too. The CPU's kernels round only the factors of their products."""
+        return self.is_bf16 and (self.padded or not has_bf16_kernels(device))
 
 
 @dataclass(frozen=True)

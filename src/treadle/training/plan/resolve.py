@@ -45,7 +45,10 @@ def resolve(job: Job, hardware: Hardware, earlier: EarlierRun | None = None) -> 
     # How a step fits into memory. The earlier plan is tried first, so that the bits stay the same.
     place = _place(hardware, workload)
     earlier_plan = record.settings.plan if earlier and record.place == place else None
-    memory = plan_memory(job, workload, hardware, steps, earlier_plan)
+    was_fp32 = (
+        bool(earlier) and record.settings.precision == "fp32" and (record.place or "").split()[:1] == place.split()[:1]
+    )
+    memory = plan_memory(job, workload, hardware, steps, earlier_plan, was_fp32)
     if asked.optimizer is None and memory.optimizer == "adafactor":
         note("The usual optimizer does not fit in memory, so this run uses adafactor.")
 
