@@ -11,6 +11,7 @@ from pathlib import Path
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 GPT2, GPT2_MEDIUM = "openai-community/gpt2", "openai-community/gpt2-medium"
+SMOL, SMOL_MEDIUM, SMOL_LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 
 
 def arguments(description, rows=(), **more):

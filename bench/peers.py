@@ -1,12 +1,15 @@
 """Each engine behind one call: (prompts as ids, new tokens, sampled or greedy) to each prompt's new ids."""
 
 import ctypes
-import itertools
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import time
+
+import httpx
+import psutil
 
 import treadle
 
@@ -32,7 +35,10 @@ class Apart:
         self._pipe.recv()
 
     def close(self):
+        for child in psutil.Process(self._process.pid).children(recursive=True):
+            child.kill()
         self._process.kill()
+        self._process.join()
 
 
 def _answer(pipe, make, *arguments):
@@ -43,33 +49,33 @@ def _answer(pipe, make, *arguments):
         pipe.send((generate(*call), time.perf_counter() - start))
 
 
-def ours(name, work, **loading):
+def ours(name, work, beams=1, **loading):
     lm = treadle.load(name, **loading)
 
     def generate(prompts, count, sampled):
         options = (
             {"temperature": TEMPERATURE, "top_p": TOP_P, "repetition_penalty": PENALTY}
             if sampled
-            else {"temperature": 0}
+            else {"temperature": 0, "beams": beams}
         )
         return [each.tokens for each in lm.generate(prompts, max_tokens=count, min_tokens=count, seed=0, **options)]
 
     return generate
 
 
-def hugging_face(name, work):
+def hugging_face(name, work, dtype="auto", beams=1):
     import torch
     import transformers
 
     across = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if across else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(name, dtype="auto")
+    model = kind.from_pretrained(name, dtype=dtype)
 
     def generate(prompts, count, sampled):
         options = (
             {"temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0, "repetition_penalty": PENALTY} if sampled else {}
         )
-        ids, lengths = torch.tensor(prompts), {"max_new_tokens": count, "min_new_tokens": count}
+        ids, lengths = torch.tensor(prompts), {"max_new_tokens": count, "min_new_tokens": count, "num_beams": beams}
         return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=sampled, **lengths, **options)[
             :, -count:
         ].tolist()
@@ -77,7 +83,7 @@ def hugging_face(name, work):
     return generate
 
 
-def ctranslate(name, work):
+def ctranslate(name, work, beams=1):
     """On a CPU it computes 16-bit checkpoints in fp32."""
     import ctranslate2
     from tokenizers import Tokenizer
@@ -97,7 +103,7 @@ def ctranslate(name, work):
             "sampling_temperature": TEMPERATURE,
             "repetition_penalty": PENALTY,
         }
-        options = {"beam_size": 1, **(options if sampled else {})}
+        options = {"beam_size": beams, **(options if sampled else {})}
         if across:
             results = engine.translate_batch(pieces, max_decoding_length=count, min_decoding_length=count, **options)
             return [list(map(tokenizer.token_to_id, each.hypotheses[0])) for each in results]
@@ -109,28 +115,77 @@ def ctranslate(name, work):
     return generate
 
 
-def gguf_file(name, work, quantized=False):
-    import llama_cpp
+def openvino(name, work, precision):
+    """Continuous batching, with the cache in the arithmetic's precision. Converting needs optimum-cli on PATH."""
+    import numpy as np
+    import openvino as ov
+    import openvino_genai as genai
 
-    path = work / f"{name.split('/')[-1]}.gguf"
-    if not path.exists():
-        treadle.export(name, path, "gguf")
-    if quantized and not path.with_suffix(".q8_0").exists():
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
-        llama_cpp.llama_model_quantize(bytes(path), bytes(path.with_suffix(".q8_0")), ctypes.byref(settings))
-    return str(path.with_suffix(".q8_0") if quantized else path)
-
-
-def llama(name, work, quantized=False):
-    """Its loop runs on through end-of-text. Banning that would take a Python callback, and slow it."""
-    import llama_cpp
-
-    threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
-    engine = llama_cpp.Llama(gguf_file(name, work, quantized), n_ctx=1024, verbose=False, flash_attn=True, **threads)
+    folder = work / f"{name.split('/')[-1]}-openvino"
+    if not folder.exists():
+        subprocess.run(["optimum-cli", "export", "openvino", "-m", name, "--weight-format", "fp16", folder], check=True)
+    scheduler = genai.SchedulerConfig()
+    scheduler.max_num_batched_tokens = 2048
+    scheduler.cache_size = 2
+    exact = {
+        "INFERENCE_PRECISION_HINT": precision,
+        "KV_CACHE_PRECISION": precision,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
+    engine = genai.ContinuousBatchingPipeline(
+        str(folder), scheduler, "CPU", {**exact, "INFERENCE_NUM_THREADS": THREADS}
+    )
 
     def generate(prompts, count, sampled):
-        options = {"temp": TEMPERATURE, "top_p": TOP_P, "repeat_penalty": PENALTY} if sampled else {"temp": 0}
-        return [list(itertools.islice(engine.generate(each, top_k=0, min_p=0, **options), count)) for each in prompts]
+        options = {"do_sample": True, "temperature": TEMPERATURE, "top_p": TOP_P, "repetition_penalty": PENALTY}
+        config = genai.GenerationConfig(max_new_tokens=count, min_new_tokens=count, **(options if sampled else {}))
+        results = engine.generate([ov.Tensor(np.array([each])) for each in prompts], [config] * len(prompts))
+        return [list(each.m_generation_ids[0]) for each in results]
 
     return generate
+
+
+def gguf_file(name, work, kind=None):
+    """`kind` is a precision of ours, one of llama.cpp's quantisations, or None for the weights as stored."""
+    import llama_cpp
+
+    path = work / f"{name.split('/')[-1]}{f'-{kind}' if kind else ''}.gguf"
+    if not path.exists() and kind and kind.startswith("q"):
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+        llama_cpp.llama_model_quantize(gguf_file(name, work).encode(), bytes(path), ctypes.byref(settings))
+    elif not path.exists():
+        treadle.export(name, path, "gguf", precision=kind)
+    return str(path)
+
+
+def llama(name, work, kind=None, draft=None, drafted=3, slots=1, context=1024):
+    """Through llama-server, which must be on PATH, since only that batches and drafts."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["-m", gguf_file(name, work, kind), "--port", port, "-t", THREADS, "-np", slots, "-c", slots * context]
+    flags += ["--cache-ram", 0, "--threads-http", 2, "-fa", "on"]
+    if draft:
+        flags += ["--spec-type", "draft-simple", "-md", gguf_file(name, work, draft), "--spec-draft-n-max", drafted]
+    server = subprocess.Popen(["llama-server", *map(str, flags)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
+    while not _is_ready(client):
+        assert server.poll() is None, f"llama-server stopped: {flags}"
+        time.sleep(0.1)
+
+    def generate(prompts, count, sampled):
+        options = {"temperature": TEMPERATURE, "top_p": TOP_P, "repeat_penalty": PENALTY, "top_k": 0, "min_p": 0}
+        options = options if sampled else {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
+        body = {"prompt": prompts, "n_predict": count, "ignore_eos": True, "return_tokens": True, **options}
+        results = client.post("/completion", json=body).raise_for_status().json()
+        results = sorted(results, key=lambda each: each["index"]) if isinstance(results, list) else [results]
+        return [each["tokens"] for each in results]
+
+    return generate
+
+
+def _is_ready(client):
+    try:
+        return client.get("/health").is_success
+    except httpx.ConnectError:
+        return False

@@ -1,80 +1,128 @@
-"""Tokens per second against transformers, CTranslate2 and llama.cpp, on prompts that are new to each engine."""
+"""Tokens per second against OpenVINO GenAI, llama.cpp, CTranslate2 and transformers, on prompts new to each."""
 
 import functools
 import itertools
 import operator
 import time
+from typing import NamedTuple
 
 import peers
-from common import GPT2, GPT2_MEDIUM, arguments, in_turn, prose, table
+from common import GPT2, GPT2_MEDIUM, SMOL, SMOL_LARGE, arguments, in_turn, prose, table
 
 import treadle
 
-NEO, SMOL = "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
+
+
+class Row(NamedTuple):
+    model: str
+    loading: dict  # ours
+    peers: dict  # each one's options, by a name that begins with its engine's
+    batch: int = 1
+    length: int = 32  # of a prompt
+    count: int = 128  # of new tokens; with one, it is the prompt's tokens that are timed
+    sampled: tuple = (False, True)
+
+
 ENGINES = {
-    "treadle": peers.ours,
-    "treadle plain": functools.partial(peers.ours, speculate=False),
-    "treadle int8": functools.partial(peers.ours, precision="int8"),
-    "transformers": peers.hugging_face,
-    "CTranslate2": peers.ctranslate,
+    "OpenVINO": peers.openvino,
     "llama.cpp": peers.llama,
-    "llama.cpp q8_0": functools.partial(peers.llama, quantized=True),
+    "CTranslate2": peers.ctranslate,
+    "transformers": peers.hugging_face,
 }
-ALL = ["treadle", "treadle plain", "transformers", "CTranslate2", "llama.cpp"]
-FAST, INT8 = ["treadle", "CTranslate2", "llama.cpp"], ["treadle int8", "llama.cpp q8_0"]
-ROWS = {  # model, engines, prompts in a batch, prompt tokens, new tokens
-    "gpt2": (GPT2, ALL, 1, 32, 128),
-    "345m": (GPT2_MEDIUM, ALL, 1, 32, 128),
-    "gpt2-long": (GPT2, FAST, 1, 850, 128),
-    "345m-long": (GPT2_MEDIUM, FAST, 1, 850, 128),
-    "neo": (NEO, ["treadle", "transformers"], 1, 32, 128),
-    "smollm2": (SMOL, FAST, 1, 32, 128),
-    "pythia": ("EleutherAI/pythia-70m", FAST, 1, 32, 128),
-    "t5": ("google-t5/t5-small", ["treadle", "CTranslate2"], 1, 32, 128),
-    "gpt2-int8": (GPT2, INT8, 1, 32, 128),
-    "345m-int8": (GPT2_MEDIUM, INT8, 1, 32, 128),
-    "batch": (GPT2, ["treadle", "CTranslate2"], 8, 32, 128),
-    "prefill": (GPT2, [*FAST, "transformers"], 1, 512, 1),
-}
+PLAIN = {"llama.cpp": {}, "CTranslate2": {}}
+DRAFTING = {"llama.cpp": {}, "llama.cpp drafting with q8_0": {"draft": "q8_0", "drafted": 7}}
+GREEDY = (False,)
 
 
-def race(args, work, row):
+def same_arithmetic(precision, **llama):
+    """llama.cpp's fp16 is raced as fp32, since its sums are in fp32 and it is faster than its fp32."""
+    if precision == "fp32":
+        others = {"CTranslate2": {}, "transformers": {"dtype": "float32"}}
+        return {"OpenVINO": {"precision": "f32"}, "llama.cpp fp16": {"kind": "fp16", **llama}, **others}
+    return {"OpenVINO": {"precision": "bf16"}, "llama.cpp": {"kind": "bf16", **llama}, "transformers": {}}
+
+
+def quantized(model, precision, kind, **sizes):
+    return Row(model, {"precision": precision}, {f"llama.cpp {kind}": {"kind": kind}}, **sizes)
+
+
+ROWS = {
+    "gpt2": Row(GPT2, {}, {**DRAFTING, "CTranslate2": {}}),
+    "345m": Row(GPT2_MEDIUM, {}, DRAFTING),
+    "gpt2-long": Row(GPT2, {}, DRAFTING, length=850),
+    "neo": Row("EleutherAI/gpt-neo-125m", {}, {"transformers": {}}, sampled=GREEDY),
+    "135m": Row(SMOL, {}, {**DRAFTING, "OpenVINO": {"precision": "bf16"}}),
+    "pythia": Row("EleutherAI/pythia-70m", {}, PLAIN),
+    "t5": Row(T5, {}, {"CTranslate2": {}}),
+    "t5-beams": Row(T5, {"beams": 4}, {"CTranslate2": {"beams": 4}}, 64, count=32, sampled=GREEDY),
+    "gpt2-batch": Row(GPT2, {}, {"CTranslate2": {}, "llama.cpp": {"slots": 8, "context": 256}}, 8),
+    "1.7b": Row(
+        SMOL_LARGE,
+        {},
+        {"llama.cpp": {}, "llama.cpp drafting with q4_0": {"draft": "q4_0"}, "OpenVINO": {"precision": "bf16"}},
+        sampled=GREEDY,
+    ),
+    "gpt2-int8": quantized(GPT2, "int8", "q8_0"),
+    "1.7b-int8": quantized(SMOL_LARGE, "int8", "q8_0", sampled=GREEDY),
+    "1.7b-int4": quantized(SMOL_LARGE, "int4", "q4_K_M", sampled=GREEDY),
+    "1.7b-int8-reads-512": quantized(SMOL_LARGE, "int8", "q8_0", length=512, count=1, sampled=GREEDY),
+    "1.7b-int4-reads-512": quantized(SMOL_LARGE, "int4", "q4_K_M", length=512, count=1, sampled=GREEDY),
+}
+for precision, loading in (("fp32", {}), ("bf16", {"precision": "bf16"})):
+    for batch in (32, 128):
+        rivals = same_arithmetic(precision, slots=batch, context=256)
+        ROWS[f"135m-{precision}-batch-{batch}"] = Row(SMOL, loading, rivals, batch, count=64)
+    for (name, model), length in itertools.product((("135m", SMOL), ("1.7b", SMOL_LARGE)), (512, 2048)):
+        rivals = same_arithmetic(precision, context=2304)
+        ROWS[f"{name}-{precision}-reads-{length}"] = Row(model, loading, rivals, 1, length, 1, GREEDY)
+
+
+def race(args, name, show):
+    """Against one peer at a time, since several large models would not fit in memory."""
     from treadle.checkpoints.locate import named_tokenizer  # here, so that the peers' processes import no PyTorch
 
-    model, names, batch, length, count = ROWS[work]
-    engines = {name: peers.Apart(ENGINES[name], model, args.work) for name in names}
-    tokenizer = named_tokenizer(model)
-    ids, starts = tokenizer.encode(prose(args.data)), itertools.count(0, 1500)
+    row = ROWS[name]
+    tokenizer = named_tokenizer(row.model)
+    ids, starts = tokenizer.encode(prose(args.data)), itertools.count(0, 1511)
 
     def prompts(size):
-        places = (next(starts) % (len(ids) - size) for _ in range(batch))
-        return [tokenizer.frame(ids[at : at + size], closed="t5" in model) for at in places]
+        places = (next(starts) % (len(ids) - size) for _ in range(row.batch))
+        return [tokenizer.frame(ids[at : at + size], closed=row.model == T5) for at in places]
 
-    for engine in engines.values():
+    def started(make, options):
+        engine = peers.Apart(functools.partial(make, **options), row.model, args.work)
         engine.wait()
-    for engine in engines.values():
-        engine.timed(prompts(100), min(count, 16), True)
-    for sampled in (False, True)[: 1 + (count > 1)]:
-        rounds = [prompts(length) for _ in range(args.repeats * (1 if count > 1 else 3))]
-        # The slowest two are far behind either way, so they run only greedily.
-        taking_part = [name for name in names if not sampled or name not in ("transformers", "treadle plain")]
-        outputs = {name: [] for name in taking_part}
-        runs = {
-            name: functools.partial(timed, engines[name], rounds, count, sampled, outputs[name]) for name in outputs
-        }
-        seconds = in_turn(runs, len(rounds), warm_ups=0)
-        rates = {name: batch * (count if count > 1 else length) / each for name, each in seconds.items()}
-        best = max((rate for name, rate in rates.items() if not name.startswith("treadle")), default=None)
-        same = [f"{name} {sum(map(operator.eq, outputs[name], outputs[names[0]]))}" for name in taking_part[1:]]
-        row(
-            work,
-            "sampled" if sampled else "greedy",
-            ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()),
-            f"{rates[names[0]] / best:.2f}x" if best else "",
-            "" if sampled else f"of {batch * len(rounds)}: {', '.join(same)}",
-        )
-    for engine in engines.values():
-        engine.close()
+        engine.timed(prompts(min(row.length, 512))[:32], min(row.count, 24), False)
+        return engine
+
+    ours = started(peers.ours, row.loading)
+    for peer, options in row.peers.items():
+        if args.peer not in peer:
+            continue
+        engines = {"treadle": ours, peer: started(ENGINES[peer.split()[0]], options)}
+        for sampled in row.sampled:
+            rounds = [prompts(row.length) for _ in range(args.repeats)]
+            outputs = {each: [] for each in engines}
+            runs = {
+                each: functools.partial(timed, engine, rounds, row.count, sampled, outputs[each])
+                for each, engine in engines.items()
+            }
+            seconds = in_turn(runs, len(rounds), warm_ups=0)
+            assert all(len(tokens) == row.count for each in outputs.values() for tokens in each), outputs
+            tokens = row.batch * (row.count if row.count > 1 else row.length)
+            same = f"{sum(map(operator.eq, *outputs.values()))} of {row.batch * len(rounds)}"
+            rates = [tokens / each for each in seconds.values()]
+            show(
+                name,
+                "sampled" if sampled else "greedy",
+                peer,
+                *rates,
+                f"{rates[0] / rates[1]:.2f}x",
+                "" if sampled else same,
+            )
+        engines[peer].close()
+    ours.close()
 
 
 def timed(engine, rounds, count, sampled, outputs, turn):
@@ -106,28 +154,44 @@ def reuse(args):
 
 
 def divergence(args):
+    """Mean KL from the exact model over 8 passages of 256 tokens, and the size of the weights."""
     import llama_cpp
     import torch
 
-    exact, rounded = treadle.load(GPT2), treadle.load(GPT2, precision="int8")
-    theirs = llama_cpp.Llama(peers.gguf_file(GPT2, args.work, True), n_ctx=256, logits_all=True, verbose=False)
-    ids, totals = exact.encode(prose(args.data)), torch.zeros(2)
-    for start in range(0, 80_000, 10_000):
-        passage = ids[start : start + 256]
-        theirs.reset()
-        theirs.eval(passage)
-        truth = exact.logits(passage).log_softmax(-1)
-        for index, logits in enumerate((rounded.logits(passage), torch.tensor(theirs.scores[:256]))):
-            totals[index] += (truth.exp() * (truth - logits.log_softmax(-1))).sum(-1).mean() / 8
-    table("KL from fp32 on GPT-2: treadle int8", "llama.cpp q8_0")(*totals.tolist())
+    from treadle.model.weights import weight_bytes
+
+    show = table("Model", "Ours", "KL", "MB", "llama.cpp's", "KL", "MB")
+    for model in (GPT2, SMOL, SMOL_LARGE):
+        exact = treadle.load(model)
+        ids = exact.encode(prose(args.data))
+        passages = [ids[start : start + 256] for start in range(0, 80_000, 10_000)]
+        truths = torch.stack([exact.logits(passage).log_softmax(-1) for passage in passages])
+
+        def mean_kl(logits_of, passages=passages, truths=truths):
+            logs = torch.stack([logits_of(passage).log_softmax(-1) for passage in passages])
+            return float((truths.exp() * (truths - logs)).sum(-1).mean())
+
+        for precision, kind in (("int8", "q8_0"), ("int4", "q4_K_M")):
+            ours, path = treadle.load(model, precision=precision), peers.gguf_file(model, args.work, kind)
+            threads = {"n_threads": peers.THREADS, "n_threads_batch": peers.THREADS}
+            theirs = llama_cpp.Llama(path, n_ctx=256, logits_all=True, verbose=False, **threads)
+
+            def their_logits(passage, theirs=theirs):
+                theirs.reset()
+                theirs.eval(passage)
+                return torch.tensor(theirs.scores[:256])
+
+            sizes = weight_bytes(ours.engine.model) / 1e6, llama_cpp.llama_model_size(theirs.model) / 1e6
+            show(model.split("/")[1], precision, mean_kl(ours.logits), sizes[0], kind, mean_kl(their_logits), sizes[1])
 
 
 def main():
     others = {"reuse": reuse, "divergence": divergence}
-    args = arguments(__doc__, rows=[*ROWS, *others], repeats=3)
-    row = table("Work", "Choice", "Tokens/s", "Against the best peer", "Prompts with the same tokens")
+    args = arguments(__doc__, rows=[*ROWS, *others], repeats=3, peer="")
+    args.work.mkdir(parents=True, exist_ok=True)
+    show = table("Work", "Choice", "Peer", "treadle", "The peer", "Faster by", "Prompts with the same tokens")
     for name in args.rows:
-        others[name](args) if name in others else race(args, name, row)
+        others[name](args) if name in others else race(args, name, show)
 
 
 if __name__ == "__main__":

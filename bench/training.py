@@ -1,4 +1,7 @@
-"""Training speed and peak memory against transformers: fp32, AdamW, the same rows, each in its own process."""
+"""Training speed and peak memory with default settings, against transformers and PEFT at the best of theirs.
+
+Both sides get the same rows and fused AdamW, and run in turn, each in a process of its own.
+"""
 
 import json
 import statistics
@@ -8,7 +11,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import GPT2, GPT2_MEDIUM, arguments, in_new_process, in_turn, memory, prose, table
+from common import (
+    GPT2,
+    GPT2_MEDIUM,
+    SMOL,
+    SMOL_LARGE,
+    SMOL_MEDIUM,
+    arguments,
+    in_new_process,
+    in_turn,
+    memory,
+    prose,
+    table,
+)
 
 import treadle
 from treadle.data.batches import token_count
@@ -17,14 +32,22 @@ from treadle.training.job import Job
 from treadle.training.plan.workload import build_workload
 
 T5 = {"model": "google-t5/t5-small", "context": 512, "batch": 8}
+MODELS = {"gpt2": GPT2, "135m": SMOL, "360m": SMOL_MEDIUM, "t5": T5["model"]}
 ROWS = {
-    "gpt2": {"model": GPT2, "context": 1024, "batch": 2, "dropout": 0},
-    "gpt2-dropout": {"model": GPT2, "context": 1024, "batch": 2, "dropout": 0.1},
-    "t5": {**T5, "dropout": 0},
-    "t5-dropout": {**T5, "dropout": 0.1},
-    "neo": {"model": "EleutherAI/gpt-neo-125m", "context": 2048, "batch": 1, "dropout": 0},
-    "t5-pairs": {**T5, "dropout": 0},
-    "345m": {"model": GPT2_MEDIUM, "context": 2048, "batch": 1, "dropout": 0, "memory": "3GiB"},
+    f"{name}-{context}": {"model": model, "context": context}
+    for name, model in MODELS.items()
+    for context in (256, 768, 2048)
+}
+ROWS |= {
+    "t5-pairs": T5,
+    "345m-lean": {"model": GPT2_MEDIUM, "context": 2048, "batch": 1, "dropout": 0, "memory": "3GiB"},
+    "1.7b-lora": {"model": SMOL_LARGE, "context": 512, "batch": 1, "lora": 16},
+}
+PEERS = {  # whether it is in bf16, and whether it is compiled
+    "fp32": (False, False),
+    "bf16": (True, False),
+    "fp32 compiled": (False, True),
+    "bf16 compiled": (True, True),
 }
 
 
@@ -40,33 +63,37 @@ def ours(options, steps):
     return (statistics.median(each["tokens_per_second"] for each in lines[1:]), memory() / 2**30, lines[0]["loss"])
 
 
-def theirs(options, steps, grouped=False, compiled=False):
+def theirs(options, steps, in_bf16, compiled):
+    """Under LoRA, bf16 also holds the frozen weights, as PEFT's users would."""
     import transformers
 
     workload, name = workload_of(options), options["model"]
     across = workload.config.arch == "encoder-decoder"
     batches = [
-        [example for row in workload.rows.rows(i * options["batch"], (i + 1) * options["batch"]) for example in row]
+        [example for row in workload.rows.rows(i * workload.batch, (i + 1) * workload.batch) for example in row]
         for i in range(steps)
     ]
-    if pairs := workload.data.corpus.is_pair.all():  # its default: 8 pairs to a batch, padded to the longest
+    if pairs := workload.data.corpus.is_pair.all():  # 8 pairs to a batch, grouped by length and padded to the longest
         examples = [example for row in workload.rows.rows(0, 200) for example in row][:400]
-        ordered = sorted(examples, key=lambda each: len(each.source)) if grouped else examples
+        ordered = sorted(examples, key=lambda each: len(each.source))
         batches = [
             ordered[start : start + 8] for start in (0, *range(16, 400, 40))
         ]  # the trainer sorts 50 batches at a time
-    rates = dict.fromkeys(
-        ("dropout_rate",) if across else ("embd_pdrop", "attn_pdrop", "resid_pdrop"), options["dropout"]
-    )
+    dropout = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0) if options.get("dropout") == 0 else {}
     with tempfile.TemporaryDirectory() as folder:
-        if name == GPT2_MEDIUM:
+        if name in (GPT2, GPT2_MEDIUM) and options["context"] > 1024:
             name = treadle.export(name, Path(folder) / "long", context=options["context"])
         kind = transformers.AutoModelForSeq2SeqLM if across else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(name, dtype=torch.float32, **({} if "neo" in str(name) else rates)).train()
+        dtype = torch.bfloat16 if in_bf16 and "lora" in options else torch.float32
+        model = kind.from_pretrained(name, dtype=dtype, **dropout).train()
+    if "lora" in options:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=options["lora"], target_modules="all-linear"))
     if "memory" in options:
         model.gradient_checkpointing_enable()
     optimizer, forward = (
-        torch.optim.AdamW(model.parameters(), 1e-5, fused=True),
+        torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True),
         torch.compile(model) if compiled else model,
     )
     timings, losses = [], []
@@ -76,7 +103,8 @@ def theirs(options, steps, grouped=False, compiled=False):
             sum(map(token_count, batch)),
         )
         start = time.perf_counter()
-        loss = forward(**inputs, use_cache=False).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+            loss = forward(**inputs, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -112,50 +140,56 @@ def write_pairs(data, path):
 
 
 def large_product_rate():
-    a, b = torch.randn(2, 4096, 4096)
-    contestants = {"MKL": lambda _: a @ b.T}
-    if torch.backends.mkldnn.is_available():
-        contestants["oneDNN"] = lambda _: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-    return 2 * 4096**3 / min(in_turn(contestants, 3).values())
+    """oneDNN's, in bf16."""
+    a, b = torch.randn(2, 2048, 2048).bfloat16()
+    return 2 * 2048**3 / in_turn({"product": lambda _: a @ b.T}, 9)["product"]
+
+
+def held_out_loss(options, precision):
+    with tempfile.TemporaryDirectory() as out:
+        return treadle.train(**options, precision=precision, out=out, sample_every=0).valid_loss
+
+
+def rounding(args):
+    """Held-out loss after the same run in both precisions."""
+    runs = {
+        "tiny, 400 steps": {"model": "tiny", "steps": 400},
+        **{name: {"model": MODELS[name], "steps": 20, "context": 256} for name in ("gpt2", "135m", "t5")},
+        "neo": {"model": "EleutherAI/gpt-neo-125m", "steps": 20, "context": 256},
+        "pythia": {"model": "EleutherAI/pythia-70m", "steps": 20, "context": 256},
+    }
+    data = {"data": [str(args.data / "train")], "valid": [str(args.data / "valid")], "seed": 0}
+    row = table("Run", "fp32", "bf16")
+    for name, options in runs.items():
+        row(name, *(f"{in_new_process(held_out_loss, options | data, each):.4f}" for each in ("fp32", "bf16")))
 
 
 def main():
-    args = arguments(__doc__, rows=ROWS, steps=3, compile=0)
+    args = arguments(__doc__, rows=[*ROWS, "rounding"], steps=4, peers=",".join(PEERS))
     args.work.mkdir(parents=True, exist_ok=True)
     row = table(
-        "Work",
-        "Engine",
-        "Tokens/s",
-        "Against transformers",
-        "Share of the large-product rate",
-        "Peak (GiB)",
-        "First loss",
+        "Work", "Engine", "Tokens/s", "treadle is faster by", "Share of the large product", "Peak (GiB)", "First loss"
     )
     for name in args.rows:
+        if name == "rounding":
+            rounding(args)
+            continue
         data = write_pairs(args.data, args.work / "pairs.jsonl") if name == "t5-pairs" else args.data / "train"
         options = {**ROWS[name], "data": [str(data)], "seed": 0}
         workload, limit = workload_of(options), large_product_rate()
         examples = [example for each in workload.rows.rows(0, 64) for example in each]
         per_token = training_flops(workload.config, examples) / sum(map(token_count, examples))
-        results = {"transformers": in_new_process(theirs, options, args.steps)}
-        if args.compile:
-            results["transformers, compiled"] = in_new_process(theirs, options, args.steps, False, True)
-        if name == "t5-pairs":
-            results["transformers, grouped by length"] = in_new_process(theirs, options, args.steps, True)
-        results["treadle"] = in_new_process(ours, options, args.steps)
-        if "memory" not in options:
-            half = {**options, "optimizer": "adamw", "memory": f"{results['transformers'][1] / 2:.2f}GiB"}
-            try:
-                results[f"treadle in {half['memory']}"] = in_new_process(ours, half, args.steps)
-            except RuntimeError as error:
-                row(name, f"treadle in {half['memory']}", str(error).splitlines()[-1][:80], "", "", "", "")
+        results = {"treadle": in_new_process(ours, options, args.steps)}
+        for peer in filter(None, args.peers.split(",")):
+            results[peer] = in_new_process(theirs, options, args.steps, *PEERS[peer])
         for engine, (rate, peak, loss) in results.items():
+            share = "" if "lora" in options else f"{rate * per_token / limit:.0%} of {limit / 1e9:.0f}"
             row(
-                name,
+                f"{name} x {workload.batch}",
                 engine,
                 rate,
-                f"{rate / results['transformers'][0]:.2f}x",
-                f"{rate * per_token / limit:.0%} of {limit / 1e9:.0f}",
+                f"{results['treadle'][0] / rate:.2f}x",
+                share,
                 peak,
                 f"{loss:.4f}",
             )

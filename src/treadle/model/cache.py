@@ -25,14 +25,15 @@ class NewTokens(NamedTuple):
     prefix: int = 0
 
 
-def is_step(documents: Sequence[Document]) -> bool:
-    """Whether these few tokens make a decoding step, as against a prefill."""
-    return all(document.length <= STEP_TOKENS and not document.prefix for document in documents)
-
-
-def _reads_in_place(q: Tensor, tokens: Tokens) -> bool:
+def _reads_in_place(q: Tensor, tokens: Tokens, options: ops.AttentionOptions) -> bool:
     """Without the CPU's kernel each query reads its slot anew, which suits only one query to a slot."""
-    return is_step(tokens.documents) and (use_cpu_kernel(q) or len(q) == len(tokens.documents))
+    has_kernel = use_cpu_kernel(q) and options.mask is None
+    return not has_prefix(tokens.documents) and (has_kernel or len(q) == len(tokens.documents))
+
+
+def has_prefix(documents: Sequence[Document]) -> bool:
+    """Attention straight from the cache knows no bidirectional prefix."""
+    return any(document.prefix for document in documents)
 
 
 class LayerCache(NamedTuple):
@@ -45,7 +46,7 @@ class LayerCache(NamedTuple):
         """Attend over what is stored and over k and v, and store those too."""
         paged = constant(self.pool.layer, self.number)
         ops.store_cached(k, v, paged, tokens.slots, tokens.positions)
-        if _reads_in_place(q, tokens):
+        if _reads_in_place(q, tokens, options):
             return ops.attend_cached(q, paged, tokens.slots, tokens.positions, options)
         if not any(document.position for document in tokens.documents):
             return ops.attend(q, k, v, tokens.segments, options)
@@ -57,7 +58,7 @@ class LayerCache(NamedTuple):
 
     def attend_across(self, q: Tensor, tokens: Tokens, options: ops.AttentionOptions) -> Tensor:
         """Attend over the whole of each slot's source."""
-        if _reads_in_place(q, tokens):
+        if _reads_in_place(q, tokens, options):
             paged = constant(self.pool.layer, self.number)
             return ops.attend_cached(q, paged, tokens.slots, tokens.positions, options, self.pool.lengths)
         lengths = self.pool.lengths.tolist()
@@ -100,9 +101,9 @@ class KVCache:
         return sum(pool.version for pool in self._all_pools)
 
     @property
-    def nbytes(self) -> int:
+    def held_bytes(self) -> int:
         """The memory that it holds, in use or not."""
-        return sum(pool.nbytes for pool in self._all_pools)
+        return sum(pool.held_pages * pool.page_bytes for pool in self._all_pools)
 
     @property
     def used_bytes(self) -> int:

@@ -82,9 +82,11 @@ class Linear(Weighted):
             self.declare("bias", (outputs,), ParameterSpec("bias", "rows" if spec.split == "rows" else "first_only"))
 
     @staticmethod
-    def opening(inputs: int, outputs: int, bias: bool, gain: float = 1.0) -> "Linear":
+    def opening(inputs: int, outputs: int, bias: bool, gain: float = 1.0, is_sensitive: bool = False) -> "Linear":
         """A sublayer's first projection, which is column-parallel in Megatron's terms."""
-        return Linear(inputs, outputs, ParameterSpec("projection", "rows", inputs**-0.5 * gain), bias)
+        return Linear(
+            inputs, outputs, ParameterSpec("projection", "rows", inputs**-0.5 * gain, is_sensitive=is_sensitive), bias
+        )
 
     @staticmethod
     def closing(inputs: int, outputs: int, bias: bool, is_normed: bool) -> "Linear":

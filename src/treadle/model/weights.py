@@ -51,6 +51,15 @@ def fresh_lora(specs: Mapping[str, ParameterSpec], seed: int) -> Iterator[tuple[
         yield name, spec.std * torch.randn(spec.shape, generator=_generator(seed, index))
 
 
+def weight_bytes(model: nn.Module) -> int:
+    held = (getattr(module, "weight", None) for module in model.modules())
+    weights: list[Tensor | ops.Quantized] = [
+        *model.parameters(),
+        *(weight for weight in held if isinstance(weight, ops.Quantized)),
+    ]
+    return sum(weight.nbytes for weight in weights)
+
+
 def quantized(weight: Tensor, spec: ParameterSpec, bits: Bits) -> ops.Quantized:
     """Rounding to 4 bits harms some matrices far more than their size would say, and those keep 8."""
     return ops.quantize(weight, 8 if spec.role == "vocabulary" or spec.is_sensitive else bits)

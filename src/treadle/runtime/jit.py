@@ -7,21 +7,26 @@ import pickle
 import re
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import codegen
+from numba.core import cgutils, codegen
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, register_jitable
 
 # A processor that is named to Numba has only the features that are named too.
 CPU_FEATURES = numba.config.CPU_FEATURES or ("" if numba.config.CPU_NAME else codegen.get_host_cpu_features())
 HAS_BF16 = "+avx512bf16" in CPU_FEATURES
 _OPTIONS = {"fastmath": True, "error_model": "numpy"}
+_routines: dict[str, tuple[Any, str, Any]] = {}  # by their symbols, as the arguments of `_compile`
+_linked: dict[str, Any] = {}
 
 
 @functools.cache
@@ -81,11 +86,53 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def compile_c_function(function: Callable[..., Any], name: str, signature: Any) -> Any:
     """`numba.cfunc`, with a cache on the disk. Its `address` is good for as long as the result is kept."""
-    cache = _cache_for(function, name)
+    with global_compiler_lock:
+        for symbol in [symbol for symbol in _routines if symbol not in _linked]:
+            _linked[symbol] = _compile(*_routines[symbol])
+            llvm.add_symbol(symbol, _linked[symbol].address)
+        return _compile(function, name, signature)
+
+
+def _compile(function: Callable[..., Any], name: str, signature: Any) -> Any:
+    cache = _cache_for(function, name.replace(".", "_"))
     compiled: Any = CFunc(function, signature, {}, _OPTIONS)
     compiled._cache = cache
     compiled.compile()
     return compiled
+
+
+def routine(name: str, count: int, emit_body: Callable[[Any, Any], None]) -> Any:
+    """A function that kernels call with a tuple of `count` integers. `emit_body(builder, integers)` writes it in LLVM.
+
+    It is compiled by itself and called by its name. As a `helper`, its code would be optimised again in every
+    function above it, in every kernel, which takes several times as long.
+    """
+    integers = types.UniTuple(types.int64, count)
+    symbol = name.replace(".", "_")
+
+    def emit_definition(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        emit_body(builder, cgutils.unpack_tuple(builder, builder.load(arguments[0])))
+
+    def emit_call(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = cgutils.alloca_once_value(builder, arguments[0])
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), [pointer])
+
+    body = intrinsic(lambda _, pointer: (types.void(pointer), emit_definition))
+    # This is a copy with globals of its own. A closure would not do, since Numba's cache would pickle it.
+    _routines[symbol] = (
+        FunctionType(_run_body.__code__, {**globals(), "_body": body}),
+        name,
+        ((types.CPointer(integers),), types.void),
+    )
+    return intrinsic(lambda _, given: (types.void(integers), emit_call))
+
+
+_body: Any = None
+
+
+def _run_body(pointer: Any) -> None:
+    _body(pointer)
 
 
 def _pointer_to(element: Any) -> Any:

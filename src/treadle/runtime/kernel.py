@@ -189,7 +189,7 @@ class Kernel:
         unpack = FunctionType(_unpack.__code__, {**globals(), "_body": helper(self._function)})
         entry = FunctionType(_entry.__code__, {**globals(), "_unpack": helper(unpack)})
         signature = ((types.int64, types.int64, types.int64, arguments), types.int64)
-        self._compiled = compile_c_function(entry, self.name.replace(".", "_"), signature)
+        self._compiled = compile_c_function(entry, self.name, signature)
         return [self._compiled.address] + [0] * (CALL_WORDS - 1)
 
 

@@ -19,7 +19,7 @@ from treadle.runtime.kernel import Kernel
 from treadle.runtime.threads import run_calls
 
 T = TypeVar("T")
-_ARENA_BYTES = 2**28
+_ARENA_BYTES = 2**30
 # These PyTorch operators only allocate, reshape or name a type. They read no values, so a replay can skip them.
 _READ_NO_VALUES = {"empty", "empty_like", "new_empty", "resize_", "view", "detach", "alias", "promote_types"}
 

@@ -13,11 +13,13 @@ from treadle.sampling.lookahead import Lookahead
 from treadle.sampling.request import Request
 from treadle.sampling.scheduler import Scheduler
 from treadle.sampling.speculation import Speculator, can_draft_for
-from treadle.sampling.stepper import GRAPH_ROWS, Stepper, as_array, uncached_hidden
+from treadle.sampling.stepper import Stepper, as_array, uncached_hidden
 
 _PREFILL_TOKENS = 1024  # prompt tokens read in one step, which bounds the activations
 _PREFILL_BESIDE_STREAMS = 128  # fewer are read while a few other requests wait for their next token
 _SHORT_PROMPTS = 16  # this many never wait behind a long one
+# Past this many rows a step is bound by arithmetic, so more would only take memory.
+_CPU_ROWS = 256
 _ACCELERATOR_ROWS = 1024
 _Rows = dict[Request, list[NewTokens]]  # one row for each request, or one for each of its beams
 
@@ -32,8 +34,7 @@ class Engine:
         self._has_new_requests = False
         self._speculator: Speculator | None = None
         self._cache = model.new_cache()
-        # Past this many rows a step is bound by arithmetic, so that more would only take memory.
-        most_rows = GRAPH_ROWS if model.device.type == "cpu" else _ACCELERATOR_ROWS
+        most_rows = _CPU_ROWS if model.device.type == "cpu" else _ACCELERATOR_ROWS
         self._scheduler = Scheduler(self._cache, cache_bytes or self._usual_budget(), most_rows)
         self._start_afresh()
 

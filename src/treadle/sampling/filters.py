@@ -3,7 +3,11 @@
 Tokens that tie at a cut-off are kept together.
 """
 
+import math
+
 import numpy as np
+
+from treadle.sampling.scans import above, weights_of
 
 
 def top_k(logits: np.ndarray, k: int) -> np.ndarray:
@@ -15,8 +19,8 @@ def top_p(logits: np.ndarray, p: float) -> np.ndarray:
     weights = _weights(logits)
     wanted = p * weights.sum()
     # Most of the mass is in few tokens, so only those above a falling floor are sorted.
-    for floor in (1e-2, 1e-4, 1e-6, -1):
-        leaders = weights[weights > floor]
+    for floor in (1e-2, 1e-4, 1e-6, -1.0):
+        leaders = above(weights, floor)
         if leaders.sum() >= wanted:
             break
     leaders = np.sort(leaders)[::-1]
@@ -24,7 +28,7 @@ def top_p(logits: np.ndarray, p: float) -> np.ndarray:
 
 
 def min_p(logits: np.ndarray, share: float) -> np.ndarray:
-    return _weights(logits) >= share
+    return logits >= logits.max() + np.float32(math.log(share))
 
 
 def top_a(logits: np.ndarray, a: float) -> np.ndarray:
@@ -61,9 +65,8 @@ def exclude_top_choices(logits: np.ndarray, threshold: float) -> np.ndarray:
 
 
 def _weights(logits: np.ndarray) -> np.ndarray:
-    """Probabilities, as shares of the largest. Those under e^-80 count as that, since denormals are slow."""
-    weights = logits - logits.max()
-    return np.exp(np.maximum(weights, -80, out=weights), out=weights)
+    """Probabilities, as shares of the largest."""
+    return weights_of(logits, float(logits.max()))
 
 
 def _reaching(weights: np.ndarray, wanted: float) -> int:

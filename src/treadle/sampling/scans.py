@@ -4,6 +4,7 @@ Banned tokens have a logit of minus infinity, so these are compiled without the 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import float32 as f32
@@ -68,20 +69,44 @@ def largest(scores: np.ndarray, count: int) -> np.ndarray:
     return leaders[:found]
 
 
-@jit(nogil=True)
+@_scan
+def above(weights: np.ndarray, floor: float) -> np.ndarray:
+    """`weights[weights > floor]`, for when they are few."""
+    kept = np.empty(len(weights) + 1, weights.dtype)
+    count = 0
+    for start in range(0, len(weights), _BLOCK):
+        block = weights[start : start + _BLOCK]
+        for i in range(len(block) if _has_above(block, floor) else 0):
+            kept[count] = block[i]
+            count += block[i] > f32(floor)
+    return kept[:count]
+
+
+@_scan
+def _may_win(score: Any, word: int, best: float) -> Any:
+    """A token can win only if tail * e ** gap < 1. A short series for e ** gap rules most out without a logarithm."""
+    gap = f32(min(best - score, 1e4)) if best > score else f32(0)
+    series = f32(1) + gap * (f32(1) + gap * (f32(0.5) + gap * (f32(1 / 6) + gap * f32(1 / 24))))
+    return f32(np.uint32(word)) * series <= f32(1.01 * 2**32)
+
+
+@_scan
 def draw(scores: np.ndarray, ids: np.ndarray, key: int) -> int:
     """The token with the highest score plus Gumbel noise. Without `ids`, tokens are the indices."""
     chosen = -1
     best = -math.inf
-    for index, score in enumerate(scores):
-        token = ids[index] if len(ids) else index
-        tail = (random_word(key, token) + 0.5) / 2**32
-        # A token can win only if tail * e^gap < 1. A short series for e^gap rules most out without a logarithm.
-        gap = best - score
-        if gap > 0 and tail * (1 + gap * (1 + gap * (0.5 + gap / 6))) > 1:
-            continue
-        noisy = score - math.log(-math.log1p(-tail))
-        if noisy > best:
-            chosen = token
-            best = noisy
+    for start in range(0, len(scores), _BLOCK):
+        block = scores[start : start + _BLOCK]
+        is_of_interest = len(ids) > 0
+        for i in range(0 if is_of_interest else len(block)):
+            is_of_interest |= _may_win(block[i], random_word(key, start + i), best)
+        for i in range(len(block) if is_of_interest else 0):
+            token = ids[start + i] if len(ids) else start + i
+            word = random_word(key, token)
+            if (
+                _may_win(block[i], word, best)
+                and (noisy := block[i] - math.log(-math.log1p(-(word + 0.5) / 2**32))) > best
+            ):
+                chosen = token
+                best = noisy
     return chosen

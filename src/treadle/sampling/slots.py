@@ -31,6 +31,7 @@ class Slots:
         self._free: list[int] = []
         self._running: dict[int, Request] = {}
         self._idle: dict[int, _Contents] = {}  # the least recently used first
+        self._most_idle = 2  # it rises to the most requests that have run together
 
     def match(self, request: Request) -> Match:
         best = Match()
@@ -61,6 +62,7 @@ class Slots:
         else:
             request.slot = self.fork(match.slot, match.length)
         self._running[request.slot] = request
+        self._most_idle = min(_MOST_IDLE, max(self._most_idle, len(self._running)))
 
     def fork(self, source: int, length: int) -> int:
         """A new slot with the first `length` tokens of `source`, or an empty one if that is -1."""
@@ -81,7 +83,7 @@ class Slots:
             self._idle[request.slot] = _contents(request)
         else:
             self.free(request.slot)
-        self.evict(keep=_MOST_IDLE)
+        self.evict(keep=self._most_idle)
 
     def evict(self, keep: int = 0, spare: int = -1) -> bool:
         """Free the idle slot that has waited longest, other than `spare`, if there are more than `keep`."""

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from treadle import ops
 from treadle.model import Document, KVCache, NewTokens, Tokens, Transformer
-from treadle.model.cache import is_step
+from treadle.model.cache import has_prefix
 from treadle.model.changes import runs_other_code
 from treadle.runtime.cuda_graphs import CudaGraphs
 from treadle.runtime.kernel_graph import KernelGraph, NotRecordable
 
-GRAPH_ROWS = 256
+_GRAPH_ROWS = 1536  # a stretch of prompts beside a full batch; rows that are never used take no memory
 
 
 class _RecordedStep(NamedTuple):
@@ -54,7 +54,7 @@ class Stepper:
         documents = self.cache.admit(rows)
         count = sum(document.length for document in documents)
         every_token = every_token or count == len(rows)
-        if count <= GRAPH_ROWS and is_step(documents) and (graph := self._kernel_graph()):
+        if count <= _GRAPH_ROWS and not has_prefix(documents) and (graph := self._kernel_graph()):
             graph.inputs[:, :count] = np.array(
                 [
                     (token, document.position + offset, document.slot)
@@ -106,9 +106,9 @@ class Stepper:
 
     def _record(self) -> _RecordedStep:
         """The graph's inputs are filled in before each replay, so the tokens here only give the shapes."""
-        inputs = torch.zeros(3, GRAPH_ROWS, dtype=torch.long)
-        tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * GRAPH_ROWS)
-        kernels = KernelGraph(GRAPH_ROWS)
+        inputs = torch.zeros(3, _GRAPH_ROWS, dtype=torch.long)
+        tokens = Tokens(inputs[0], inputs[1], inputs[2], [Document(1)] * _GRAPH_ROWS)
+        kernels = KernelGraph(_GRAPH_ROWS)
         with kernels.record():
             hidden = self.model(tokens, cache=self.cache).hidden
             calls_before_head = len(kernels)

@@ -8,11 +8,12 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from numpy import float32 as f32
 
-from treadle.ops.attention.visibility import FIXED, Pattern, Segment, in_layout, in_reach, reach
+from treadle.ops.attention.visibility import FIXED, Pattern, Segment, in_layout, in_reach, reach, seen_by
 from treadle.ops.noise import branch, random_word
 from treadle.ops.simd.packing import padded, small_product, transpose
-from treadle.ops.simd.scalar import HIDDEN, ONE, ZERO, exp
-from treadle.runtime.jit import floats, helper, keep_alive, longs, scratch
+from treadle.ops.simd.scalar import HIDDEN, ONE, ZERO
+from treadle.ops.simd.softmax import softmax_gradient, softmax_step
+from treadle.runtime.jit import floats, helper, ints, keep_alive, longs, scratch
 from treadle.runtime.kernel import (
     BF16,
     FP32,
@@ -186,8 +187,11 @@ def _logits(
             for i in range(tile.size):
                 row[i] += bias[i]
         if not whole:
-            for i in range(tile.size):
-                row[i] = row[i] if in_reach(first + i, key, prefix, window) else HIDDEN
+            low, high = seen_by(key, prefix, window)
+            for i in range(min(low - first, tile.size)):
+                row[i] = HIDDEN
+            for i in range(max(high - first, 0), tile.size):
+                row[i] = HIDDEN
     if pattern.kind >= FIXED:
         logits = floats(out)
         for i in range(first // block, last // block + 1):
@@ -214,7 +218,9 @@ def _drop(problem: Problem, tile: _Tile, start: int, end: int, keys: Any, source
         before = floats(source + 4 * TILE * (key - start))
         after = floats(target + 4 * TILE * (key - start))
         for i in range(tile.size):
-            after[i] = before[i] * (kept if np.uint32(random_word(np.int64(keys[i]), key)) >= threshold else ZERO)
+            after[i] = before[i] * (
+                kept if np.uint32(random_word(np.int64(np.uint32(keys[i])), key)) >= threshold else ZERO
+            )
 
 
 @helper
@@ -228,46 +234,21 @@ def _forward_tile(problem: Problem, segment: Segment, pattern: Pattern, tile: _T
     total = floats(lanes + 4 * TILE)
     change = floats(lanes + 8 * TILE)
     _transpose_in(problem, q, problem.q, tile, f32(problem.scale))
-    _dropout_keys(problem, tile, keys)
-    for i in range(tile.size):
+    if problem.dropout_threshold:
+        _dropout_keys(problem, tile, keys)
+    for i in range(TILE):
         peak[i] = HIDDEN
         total[i] = ZERO
     begun = 0
     start, end = _next_keys(segment, pattern, tile, 0)
     while start < end:
         _logits(problem, segment, pattern, tile, start, end, q, logits)
-        for i in range(tile.size):
-            change[i] = peak[i]
-        for key in range(end - start):
-            row = floats(logits + 4 * TILE * key)
-            for i in range(tile.size):
-                peak[i] = max(peak[i], row[i])
-        for i in range(tile.size):
-            change[i] = exp(change[i] - peak[i])
-            total[i] *= change[i]
-        for key in range(end - start):
-            row = floats(logits + 4 * TILE * key)
-            for i in range(tile.size):
-                weight = exp(row[i] - peak[i])
-                row[i] = weight
-                total[i] += weight
+        softmax_step((logits, 4 * TILE, end - start, tile.size, lanes, sums, problem.width * begun))
         if problem.dropout_threshold:
             _drop(problem, tile, start, end, keys, logits, logits + 3 * size)
-        for d in range(problem.width * begun):
-            row = floats(sums + 4 * TILE * d)
-            for i in range(tile.size):
-                row[i] *= change[i]
         weights = logits + 3 * size if problem.dropout_threshold else logits
-        values = problem.v + _key_offset(problem, segment, tile, start)
-        _product(
-            problem,
-            tile,
-            (sums, TILE),
-            (values, 1, problem.width),
-            (weights, TILE),
-            (problem.width, tile.size, end - start),
-            begun,
-        )
+        values = (problem.v + _key_offset(problem, segment, tile, start), 1, problem.width)
+        _product(problem, tile, (sums, TILE), values, (weights, TILE), (problem.width, tile.size, end - start), begun)
         begun = 1
         start, end = _next_keys(segment, pattern, tile, end)
     require(begun == 1)  # or these queries see no key at all
@@ -278,20 +259,36 @@ def _forward_tile(problem: Problem, segment: Segment, pattern: Pattern, tile: _T
     _transpose_out(problem, problem.out, sums, tile, change)
 
 
+@helper
+def forward_room(problem: Problem) -> int:
+    """The floats of scratch memory that `forward_queries` needs."""
+    return 7 * _tile_bytes(problem) // 4 + TILE
+
+
+@helper
+def forward_queries(problem: Problem, segment: Segment, pattern: Pattern, head: int, offset: int, room: int) -> None:
+    """One head of a segment's TILE queries from `offset` on."""
+    size = _tile_bytes(problem)
+    _forward_tile(problem, segment, pattern, _tile(segment, head, offset, room + 5 * size), room, ints(room + 7 * size))
+
+
+@helper
+def is_dealt_to(part: Part, task: int) -> bool:
+    """Later tiles see more keys. Dealing them to the threads as 0, 1, 1, 0, 0, 1... evens out the work."""
+    return min(task % (2 * part.parts), (-1 - task) % (2 * part.parts)) == part.number
+
+
 @Kernel
 def attend_forward(part: Part, problem: Problem, pattern: Pattern) -> None:
     _require_cover(problem, part.rows)
-    owner, room = scratch(7 * _tile_bytes(problem) // 4)
-    keys = np.empty(TILE, np.uint32)
+    owner, room = scratch(forward_room(problem))
     task = 0
     for index in range(part.rows):
         segment = _segment(problem, index)
         for head in range(problem.heads):
             for offset in range(0, segment.query_count, TILE):
-                # Later tiles see more keys. Dealing them to the threads as 0, 1, 1, 0, 0, 1... evens out the work.
-                if min(task % (2 * part.parts), (-1 - task) % (2 * part.parts)) == part.number:
-                    tile = _tile(segment, head, offset, room + 5 * _tile_bytes(problem))
-                    _forward_tile(problem, segment, pattern, tile, room, keys)
+                if is_dealt_to(part, task):
+                    forward_queries(problem, segment, pattern, head, offset, room)
                 task += 1
     keep_alive(owner)
 
@@ -316,7 +313,7 @@ def _backward_tile(
     scale = f32(problem.scale)
     mean = floats(lanes)
     scales = floats(lanes + 4 * TILE)
-    log_totals = floats(problem.log_totals + 4 * (tile.head * problem.queries + tile.start))
+    log_totals = problem.log_totals + 4 * (tile.head * problem.queries + tile.start)
     _transpose_in(problem, q_t, problem.q, tile, scale)
     _transpose_in(problem, d_out_t, d_out, tile, ONE)
     _dropout_keys(problem, tile, keys)
@@ -342,17 +339,12 @@ def _backward_tile(
         _product(problem, tile, (d_kept, TILE), (problem.v + offset, width, 1), (d_out_t, TILE), (n, count, width), 0)
         if problem.dropout_threshold:
             _drop(problem, tile, start, end, keys, d_kept, d_weights)
-        for key in range(n):
-            row = floats(weights + 4 * TILE * key)
+        softmax_gradient((weights, d_weights, 4 * TILE, n, count, log_totals, lanes))
+        for key in range(n if d_bias else 0):
+            bias = floats(d_bias + _bias_offset(problem, tile, start + key))
             d_row = floats(d_weights + 4 * TILE * key)
             for i in range(count):
-                weight = exp(row[i] - log_totals[i])
-                row[i] = weight
-                d_row[i] = weight * (d_row[i] - mean[i])  # now the gradient of the logits
-            if d_bias:
-                bias = floats(d_bias + _bias_offset(problem, tile, start + key))
-                for i in range(count):
-                    bias[i] += d_row[i]
+                bias[i] += d_row[i]
         kept = spare if problem.dropout_threshold else weights
         if problem.dropout_threshold:
             _drop(problem, tile, start, end, keys, weights, kept)

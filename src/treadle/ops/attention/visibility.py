@@ -70,6 +70,12 @@ def reach(first_query: Any, last_query: Any, prefix: Any, window: int) -> tuple[
 
 
 @register_jitable
+def seen_by(key: int, prefix: int, window: int) -> tuple[int, int]:
+    """The range of query positions for which `in_reach` is true of this key."""
+    return key - window + 1 if key < prefix else key, key + window
+
+
+@register_jitable
 def in_layout(i: Any, j: Any, pattern: Pattern) -> Any:
     """Whether query block i sees key block j. No layout reads the document's length, so decoding can."""
     local = pattern.local_blocks

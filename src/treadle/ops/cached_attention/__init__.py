@@ -7,7 +7,7 @@ from treadle.ops.attention.visibility import FIXED
 from treadle.ops.cached_attention import cpu, reference
 from treadle.ops.cached_attention.reference import PagedKV
 from treadle.runtime.arena import temporary
-from treadle.runtime.dispatch import contiguous, has_shape, needs_grad, use_cpu_kernel, use_gpu_kernel
+from treadle.runtime.dispatch import contiguous, has_shape, needs_grad, rounds_products, use_cpu_kernel, use_gpu_kernel
 from treadle.runtime.kernel_graph import call
 
 
@@ -40,6 +40,7 @@ def attend_cached(
         if use_cpu_kernel(q, bias) and _fits_cpu(cache):
             out = temporary(q)
             queries = {"q": q.contiguous(), "scale": float(options.scale), "bias": bias, "lengths": contiguous(lengths)}
+            queries["rounds"] = rounds_products()
             call(cpu.attend, out=out, **queries, **_cpu_arguments(cache, slots, positions), **options.pattern._asdict())
             return out
         if options.pattern.kind < FIXED and _fits_gpu(q, cache, slots, positions):

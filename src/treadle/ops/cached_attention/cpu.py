@@ -1,4 +1,4 @@
-"""Attention of a few queries straight from the pages of the key/value cache."""
+"""Attention over the pages of the key/value cache: in place for a few queries, and tile by tile for a prompt."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from numpy import float32 as f32
 
-from treadle.ops.attention.visibility import FIXED, Pattern, in_layout, in_reach, reach
-from treadle.ops.simd.dots import key_dots
+from treadle.ops.attention.cpu import TILE, Problem, forward_queries, forward_room, is_dealt_to
+from treadle.ops.attention.visibility import FIXED, Pattern, Segment, in_layout, reach
+from treadle.ops.simd.dots import dots
 from treadle.ops.simd.emitter import prefetch
-from treadle.ops.simd.gemm import NOTHING_AHEAD, value_gemm
+from treadle.ops.simd.gemm import NOTHING_AHEAD, gemm
 from treadle.ops.simd.scalar import HIDDEN, ONE, ZERO, exp, row_of
 from treadle.runtime.jit import float_from_bits, floats, helper, ints, keep_alive, longs, scratch, shorts
 from treadle.runtime.kernel import (
@@ -28,6 +29,7 @@ from treadle.runtime.kernel import (
 )
 
 DTYPES = (torch.float32, torch.bfloat16)
+_FEW_QUERIES = 16
 _Pages = Annotated[Stored, Accepts(DTYPES)]
 
 
@@ -52,6 +54,7 @@ class Queries(NamedTuple):
     heads: int
     bias_length: int
     scale: float
+    rounds: int  # whether a long stretch of queries may multiply in bf16
 
 
 @helper
@@ -83,20 +86,32 @@ def store(
 
 
 @helper
+def _whole_vectors(count: int) -> int:
+    """A row of logits is padded, since the end of a loop that fills no whole vectors is slow."""
+    return (count + 63) // 64 * 64
+
+
+@helper
 def _softmax(row: Any, q: Queries, head: int, query: int, keys: Any, prefix: int, pattern: Pattern) -> None:
     low, count = keys
     peak = HIDDEN
     total = ZERO
     bias = floats(q.bias + 4 * head * q.bias_length)
-    for i in range(count if q.bias else 0):
+    first, end = reach(query, query, prefix, pattern.window)
+    if q.lengths:
+        first, end = 0, prefix
+    for i in range(end - low if q.bias else 0):
         row[i] += bias[min(max(q.bias_length // 2 + query - low - i, 0), q.bias_length - 1)]
     if pattern.kind >= FIXED:
-        for block in range(low // pattern.block, (low + count - 1) // pattern.block + 1):
+        for block in range(low // pattern.block, (end - 1) // pattern.block + 1):
             if not in_layout(query // pattern.block, block, pattern):
                 for i in range(max(0, block * pattern.block - low), min(count, (block + 1) * pattern.block - low)):
                     row[i] = HIDDEN
+    for i in range(min(first - low, count)):
+        row[i] = HIDDEN
+    for i in range(max(0, end - low), count):
+        row[i] = HIDDEN
     for i in range(count):
-        row[i] = row[i] if in_reach(query, low + i, prefix, pattern.window) else HIDDEN
         peak = max(peak, row[i])
     for i in range(count):
         row[i] = exp(row[i] - peak)
@@ -107,20 +122,84 @@ def _softmax(row: Any, q: Queries, head: int, query: int, keys: Any, prefix: int
 
 
 @helper
-def _attend_slot(out: int, q: Queries, cache: Cache, pattern: Pattern, heads: Any, tokens: Any, room: int) -> None:
-    """Some heads that share their keys, of consecutive tokens that share a slot. Each is (first, count)."""
+def _keys_in_reach(q: Queries, cache: Cache, pattern: Pattern, tokens: Any) -> tuple[int, int, int]:
+    """The range of positions that a group of tokens sees, and the prefix that they all see."""
     slot = longs(cache.slots)[tokens[0]]
     first = longs(cache.positions)[tokens[0]]
-    width = cache.width
-    require(0 <= slot < cache.slot_count)
-    if q.lengths:  # cross attention: every query sees the same keys
+    require(0 <= slot < cache.slot_count and first >= 0)
+    if q.lengths:  # cross attention
         prefix = longs(q.lengths)[slot]
         low, high = 0, prefix
     else:
         prefix = 0
         low, high = reach(first, first + tokens[1] - 1, prefix, pattern.window)
     require(low < high <= cache.slot_pages * cache.page_size)
-    count = high - low
+    return low, high, prefix
+
+
+@helper
+def _widen(target: int, source: int, storage: int, count: int) -> None:
+    if storage == FP32:
+        for i in range(count):
+            floats(target)[i] = floats(source)[i]
+    else:
+        for i in range(count):
+            floats(target)[i] = float_from_bits(np.int32(shorts(source)[i]) << 16)
+
+
+@helper
+def _attend_tiles(part: Part, out: int, q: Queries, cache: Cache, pattern: Pattern, tokens: Any) -> None:
+    """This thread's share of a long group. Each head's keys are copied end to end, as in training."""
+    slot = longs(cache.slots)[tokens[0]]
+    low, high, prefix = _keys_in_reach(q, cache, pattern, tokens)
+    size = (high - low) * cache.width
+    bias_length = q.bias_length + 2 * TILE
+    owner, keys = scratch(2 * size + part.rows + (q.heads * bias_length if q.bias else 0))
+    values = keys + 4 * size
+    log_totals = values + 4 * size
+    bias = log_totals + 4 * part.rows if q.bias else 0
+    for head in range(q.heads if q.bias else 0):
+        for i in range(bias_length):
+            row_of(bias, head, bias_length)[i] = row_of(q.bias, head, q.bias_length)[
+                min(max(i - TILE, 0), q.bias_length - 1)
+            ]
+    # With 0 for the numbers of queries and of keys, all heads use the same memory.
+    problem = Problem(
+        q=q.q, k=keys, v=values, out=out, log_totals=log_totals, bias=bias, segments=0, queries=0, keys=0,
+        heads=q.heads, kv_heads=cache.kv_heads, width=cache.width, bias_length=bias_length, scale=q.scale,
+        dropout_key=0, dropout_threshold=0, first_token=0, first_head=0, rounds=q.rounds,
+    )  # fmt: skip
+    segment = Segment(tokens[0], tokens[1], longs(cache.positions)[tokens[0]], 0, high - low, low, prefix)
+    room_owner, room = scratch(forward_room(problem))
+    tiles = (tokens[1] + TILE - 1) // TILE
+    sharing = q.heads // cache.kv_heads
+    copied = -1
+    for task in range(q.heads * tiles):
+        head, tile = divmod(task, tiles)
+        # A thread takes whole heads where they share out evenly, since it then copies fewer keys.
+        if not (head * part.parts // q.heads == part.number if q.heads % part.parts == 0 else is_dealt_to(part, task)):
+            continue
+        start = low if copied != head // sharing else high
+        copied = head // sharing
+        while start < high:
+            end = min(high, (start // cache.page_size + 1) * cache.page_size)
+            for stored, copy in ((cache.keys, keys), (cache.values, values)):
+                page = _address(cache, stored, slot, copied, start)
+                _widen(copy + 4 * (start - low) * cache.width, page, stored.storage, (end - start) * cache.width)
+            start = end
+        forward_queries(problem, segment, pattern, head, tile * TILE, room)
+    keep_alive(owner)
+    keep_alive(room_owner)
+
+
+@helper
+def _attend_in_place(out: int, q: Queries, cache: Cache, pattern: Pattern, heads: Any, tokens: Any, room: int) -> None:
+    """Some heads that share their keys, of a short group. Both `heads` and `tokens` are (first, count)."""
+    slot = longs(cache.slots)[tokens[0]]
+    first = longs(cache.positions)[tokens[0]]
+    width = cache.width
+    low, high, prefix = _keys_in_reach(q, cache, pattern, tokens)
+    count = _whole_vectors(high - low)
     kv_head = heads[0] // (q.heads // cache.kv_heads)
     rows = tokens[1] * heads[1]
     run = heads[1] * width  # a token's heads lie side by side
@@ -141,7 +220,7 @@ def _attend_slot(out: int, q: Queries, cache: Cache, pattern: Pattern, heads: An
         if end < high:
             prefetch((_address(cache, cache.keys, slot, kv_head, end), min(high - end, cache.page_size) * vector_bytes))
         keys = _address(cache, cache.keys, slot, kv_head, start)
-        key_dots(
+        dots(
             (logits + 4 * (start - low), count), (vectors, width), keys, cache.keys.storage, (rows, end - start, width)
         )
         start = end
@@ -153,12 +232,11 @@ def _attend_slot(out: int, q: Queries, cache: Cache, pattern: Pattern, heads: An
         end = min(high, (start // cache.page_size + 1) * cache.page_size)
         values = _address(cache, cache.values, slot, kv_head, start)
         if cache.values.storage != FP32:
-            for i in range((end - start) * width):
-                floats(widened)[i] = float_from_bits(np.int32(shorts(values)[i]) << 16)
+            _widen(widened, values, cache.values.storage, (end - start) * width)
             values = widened
         weights = (logits + 4 * (start - low), count, 1)
         shape = (rows, width, end - start)
-        value_gemm(FP32, (vectors, width), weights, (values, width), shape, int(start > low), NOTHING_AHEAD)
+        gemm(FP32, (vectors, width), weights, (values, width), shape, int(start > low), NOTHING_AHEAD)
         start = end
     for token in range(tokens[1]):
         target = row_of(out, (tokens[0] + token) * q.heads + heads[0], width)
@@ -172,23 +250,33 @@ def attend(part: Part, out: Annotated[Floats, "rows heads width"], q: Queries, c
     # Tokens that follow each other in one slot are a group, which reads the slot's keys once.
     slots = longs(cache.slots)
     positions = longs(cache.positions)
-    starts = np.zeros(part.rows + 1, np.int64)
-    groups = largest = 0
-    for token in range(part.rows):
-        if token == 0 or slots[token] != slots[token - 1] or positions[token] != positions[token - 1] + 1:
-            starts[groups] = token
+    short = np.empty((part.rows, 3), np.int64)  # each one's first token, its tokens, and the work of one head
+    groups = first = most_logits = work = 0
+    for end in range(1, part.rows + 1):
+        if end < part.rows and slots[end] == slots[first] and positions[end] == positions[end - 1] + 1:
+            continue
+        if end - first > _FEW_QUERIES:
+            _attend_tiles(part, out, q, cache, pattern, (first, end - first))
+        else:
+            low, high, _ = _keys_in_reach(q, cache, pattern, (first, end - first))
+            logits = (end - first) * _whole_vectors(high - low)
+            short[groups, 0], short[groups, 1], short[groups, 2] = first, end - first, logits
+            most_logits = max(most_logits, logits)
+            work += logits * q.heads
             groups += 1
-        largest = max(largest, token + 1 - starts[groups - 1])
-    starts[groups] = part.rows
+        first = end
     sharing = q.heads // cache.kv_heads
-    longest = min(cache.slot_pages * cache.page_size, pattern.window + largest if not q.lengths else 2**62)
-    owner, room = scratch(largest * sharing * (cache.width + longest) + cache.page_size * cache.width)
-    # The threads divide the heads of all groups. Those of a thread's heads that share keys go together.
-    task, end = share(q.heads * groups, part)
-    while task < end:
-        kv_head, rest = divmod(task, groups * sharing)
-        group, head = divmod(rest, sharing)
-        heads = (kv_head * sharing + head, min(sharing - head, end - task))
-        _attend_slot(out, q, cache, pattern, heads, (starts[group], starts[group + 1] - starts[group]), room)
-        task += heads[1]
+    owner, room = scratch(sharing * (most_logits + _FEW_QUERIES * cache.width) + cache.page_size * cache.width)
+    # Each thread takes an equal stretch of the work. Those of its heads that share keys go together.
+    start, end = share(work, part)
+    done = 0
+    for group in range(groups):
+        logits = short[group, 2]
+        head = max(0, (start - done + logits - 1) // logits)
+        last = min(q.heads, (end - done + logits - 1) // logits)
+        while head < last:
+            count = min(last - head, sharing - head % sharing)
+            _attend_in_place(out, q, cache, pattern, (head, count), (short[group, 0], short[group, 1]), room)
+            head += count
+        done += logits * q.heads
     keep_alive(owner)

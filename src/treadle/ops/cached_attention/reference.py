@@ -37,6 +37,8 @@ def attend_cached(
 ) -> Tensor:
     query = positions[:, None]
     capacity = cache.table.shape[1] * cache.keys.shape[2]
+    if q.is_cpu:  # where it costs nothing to read a number back
+        capacity = int(positions.max() + 1 if lengths is None else lengths[slots].max())
     if lengths is None:
         key = query - torch.arange(min(capacity, options.pattern.window), device=q.device)
         seen = (key >= 0) & visible(query, key, 0, options.pattern)

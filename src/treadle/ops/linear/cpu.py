@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32 as f32
 
 from treadle.ops.linear.cpu_blocked import BLOCK_LINES, product
-from treadle.ops.simd.dots import DOT_ROWS, weight_dots
+from treadle.ops.simd.dots import DOT_ROWS, dots
 from treadle.ops.simd.emitter import LANES
 from treadle.ops.simd.formats import largest_integer, row_bytes
 from treadle.ops.simd.gemm import INTEGER_DEPTH
@@ -80,12 +80,17 @@ def _narrow(out: int, x: Any, w: Weights) -> tuple[Any, Any]:
 
 @helper
 def _rectangle(part: Part, columns: int) -> tuple[Any, Any]:
-    """This thread's rows and columns. The squarer they are, the less of both factors it has to read."""
+    """This thread's rows and columns.
+
+    Rows that it shares with another thread cost far more than columns do, since they pass from core to core.
+    """
     down = 1
-    for cuts in range(2, part.parts + 1):
-        is_better = part.rows / cuts + columns * cuts / part.parts < part.rows / down + columns * down / part.parts
-        if part.parts % cuts == 0 and part.rows >= 4 * LANES * cuts and is_better:
+    least = 16.0 * part.rows + columns / part.parts
+    for cuts in range(2, min(part.parts, part.rows // (4 * LANES)) + 1):
+        cost = 16 * part.rows / cuts + columns * cuts / part.parts
+        if part.parts % cuts == 0 and cost < least:
             down = cuts
+            least = cost
     rows = share(part.rows, Part(part.number % down, down, 0))
     start, end = share((columns + LANES - 1) // LANES, Part(part.number // down, part.parts // down, 0))
     return rows, (start * LANES, min(columns, end * LANES))
@@ -128,7 +133,7 @@ def linear(
         shape = (rows, end - start, w.depth)
         if streams:
             stride = narrow_stride if is_quantized else x.row_stride
-            weight_dots(results, (inputs.address, stride), weights.address, weights.storage, shape)
+            dots(results, (inputs.address, stride), weights.address, weights.storage, shape)
         else:
             product(kind, results, inputs, weights, shape, add)
         for row in range(rows):

@@ -7,9 +7,9 @@ the weights are read once as they lie in memory, and the result is transposed on
 
 from typing import Annotated, Any
 
-from treadle.ops.simd.emitter import LANES
+from treadle.ops.simd.emitter import LANES, prefetch
 from treadle.ops.simd.formats import row_bytes
-from treadle.ops.simd.gemm import INTEGER_DEPTH, NOTHING_AHEAD, PANEL, tile_rows, weight_gemm
+from treadle.ops.simd.gemm import INTEGER_DEPTH, NOTHING_AHEAD, PANEL, gemm, tile_rows
 from treadle.ops.simd.packing import corner, pack, padded, transpose, words_in
 from treadle.runtime.jit import floats, helper, keep_alive, scratch
 from treadle.runtime.kernel import (
@@ -89,7 +89,7 @@ def _strip(kind: int, c: Any, m: Matrix, line: int, packed: int, shape: Any, add
             out = (c[0] + 4 * (first * c[1] + column), c[1])
             sizes = (count, min(PANEL, columns - column), words)
             ahead = _to_fetch(m, line + first, height, depth, words, panel, panels)
-            weight_gemm(kind, out, a, (packed + 4 * column * words, PANEL), sizes, add, ahead)
+            gemm(kind, out, a, (packed + 4 * column * words, PANEL), sizes, add, ahead)
 
 
 @helper
@@ -115,6 +115,8 @@ def product(kind: int, out: Any, x: Matrix, w: Matrix, shape: Any, add: int) -> 
             for line in range(0, passing_lines, _STRIP):
                 lines = min(_STRIP, passing_lines - line)
                 if packs_x:
+                    for row in range(count):  # another core may have had these last
+                        prefetch((out[0] + 4 * ((first + row) * out[1] + line), 4 * _STRIP))
                     c, width, adds_now = (results, block_lines), (count + LANES - 1) // LANES * LANES, 0
                 else:
                     c, width, adds_now = (out[0] + 4 * (line * out[1] + first), out[1]), count, adds

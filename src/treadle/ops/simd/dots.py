@@ -20,7 +20,7 @@ from treadle.ops.simd.emitter import (
 )
 from treadle.ops.simd.formats import INT4_BLOCK, row_bytes
 from treadle.runtime.jit import helper
-from treadle.runtime.kernel import BF16, FP16, FP32, INT4, INT8, INT16
+from treadle.runtime.kernel import FP32, INT4, INT8, INT16, STORAGE
 
 DOT_ROWS = 8 if HAS_32_REGISTERS else 4
 _COLUMNS = 3
@@ -81,38 +81,30 @@ def _emit_dots(e: Emitter, storage: int, rows: int, arguments: Any) -> None:
                 e.b.store(next(sums), e.pointer(e.at(e.at(out, row, out_stride), index, 4), FLOAT))
 
 
-def dots_for(storages: tuple[int, ...], most_rows: int) -> Any:
-    """Make `dots` for these kinds of weights. Each kind and each number of rows is code to compile."""
-
-    @emitted(10)
-    def tile(e: Emitter, storage: Any, rows: Any, *arguments: Any) -> None:
-        for known_storage in storages:
-            for known_rows in range(1, most_rows + 1):
-                with e.when(storage, "==", known_storage), e.when(rows, "==", known_rows):
-                    _emit_dots(e, known_storage, known_rows, arguments)
-
-    @helper
-    def dots(out: Any, x: Any, w: int, storage: int, shape: Any) -> None:
-        """out[r, c] = x[r, :] · w[c, :], for a contiguous `w`. `out` and `x` are (address, row stride in words).
-
-        `x` is fp32. With integer weights it is int16, and zeros follow each row up to a multiple of 64.
-        """
-        rows, columns, depth = shape
-        passes = (rows + most_rows - 1) // most_rows
-        stride = row_bytes(storage, depth)
-        # With several passes, a slab of weights is read from memory once and then from the cache.
-        slab = max(1, columns) if passes == 1 else _COLUMNS * max(1, 2048 // depth)
-        for column in range(0, columns, slab):
-            weights = (w + column * stride, stride, min(slab, columns - column), depth)
-            for number in range(passes):
-                row = rows * number // passes
-                end = rows * (number + 1) // passes
-                rows_here = (out[0] + 4 * (row * out[1] + column), 4 * out[1], x[0] + 4 * row * x[1], 4 * x[1])
-                sizes = (storage, end - row)
-                tile(sizes + rows_here + weights)
-
-    return dots
+@emitted(10)
+def _tile(e: Emitter, storage: Any, rows: Any, *arguments: Any) -> None:
+    for known_storage in STORAGE.values():
+        for known_rows in range(1, DOT_ROWS + 1):
+            with e.when(storage, "==", known_storage), e.when(rows, "==", known_rows):
+                _emit_dots(e, known_storage, known_rows, arguments)
 
 
-weight_dots = dots_for((FP32, FP16, BF16, INT8, INT4), DOT_ROWS)
-key_dots = dots_for((FP32, BF16), 4)
+@helper
+def dots(out: Any, x: Any, w: int, storage: int, shape: Any) -> None:
+    """out[r, c] = x[r, :] · w[c, :], for a contiguous `w`. `out` and `x` are (address, row stride in words).
+
+    `x` is fp32. With integer weights it is int16, and zeros follow each row up to a multiple of 64.
+    """
+    rows, columns, depth = shape
+    passes = (rows + DOT_ROWS - 1) // DOT_ROWS
+    stride = row_bytes(storage, depth)
+    # With several passes, a slab of weights is read from memory once and then from the cache.
+    slab = max(1, columns) if passes == 1 else _COLUMNS * max(1, 2048 // depth)
+    for column in range(0, columns, slab):
+        weights = (w + column * stride, stride, min(slab, columns - column), depth)
+        for number in range(passes):
+            row = rows * number // passes
+            end = rows * (number + 1) // passes
+            rows_here = (out[0] + 4 * (row * out[1] + column), 4 * out[1], x[0] + 4 * row * x[1], 4 * x[1])
+            sizes = (storage, end - row)
+            _tile(sizes + rows_here + weights)

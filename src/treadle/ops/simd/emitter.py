@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from treadle.ops.simd.formats import INT4_BLOCK, INT4_BLOCK_BYTES, INT4_GROUP, INT4_LEVELS, INT4_SHIFT
-from treadle.runtime.jit import CPU_FEATURES, HAS_BF16
+from treadle.runtime.jit import CPU_FEATURES, HAS_BF16, routine
 from treadle.runtime.kernel import BF16, ELEMENT_BYTES, FP16, FP32, INT4, INT8
 
 LANES = 16 if "+avx512f" in CPU_FEATURES else 8 if "+avx2" in CPU_FEATURES else 4
@@ -48,10 +46,8 @@ def emitted(count: int) -> Callable[[Callable[..., None]], Any]:
     """Turn a function of an `Emitter` and `count` LLVM integers into one that kernels call with a tuple of them."""
 
     def decorate(function: Callable[..., None]) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            function(Emitter(builder), *cgutils.unpack_tuple(builder, arguments[0]))
-
-        return intrinsic(lambda _, integers: (types.void(types.UniTuple(types.int64, count)), emit))
+        name = f"{function.__module__}.{function.__name__}"
+        return routine(name, count, lambda builder, integers: function(Emitter(builder), *integers))
 
     return decorate
 
@@ -150,14 +146,14 @@ class Emitter:
         b = self.b
         total = b.load(register)
         if kind == FP32:
-            total = self._multiply_add(left, right, total)
+            total = self.multiply_add(left, right, total)
         elif kind == BF16 and HAS_BF16:
             pairs = (b.bitcast(left, _BFLOATS), b.bitcast(right, _BFLOATS))
             total = self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
         elif kind == BF16:  # slower than fp32, and here so that any machine can test the rounding
             high, shift = lanes([-(2**16)] * LANES), lanes([16] * LANES)
-            total = self._multiply_add(b.and_(left, high), b.and_(right, high), total)
-            total = self._multiply_add(b.shl(left, shift), b.shl(right, shift), total)
+            total = self.multiply_add(b.and_(left, high), b.and_(right, high), total)
+            total = self.multiply_add(b.shl(left, shift), b.shl(right, shift), total)
         elif LANES == 16 and "+avx512vnni" in CPU_FEATURES:  # LLVM would split it into two instructions
             pairs = (b.bitcast(left, SHORTS), b.bitcast(right, SHORTS))
             total = self.call("llvm.x86.avx512.vpdpwssd.512", WORDS, total, *(b.bitcast(x, WORDS) for x in pairs))
@@ -172,7 +168,7 @@ class Emitter:
         total = self.b.load(register)
         return self.b.sitofp(total, FLOATS) if total.type == WORDS else total
 
-    def _multiply_add(self, left: Any, right: Any, total: Any) -> Any:
+    def multiply_add(self, left: Any, right: Any, total: Any) -> Any:
         factors = (self.b.bitcast(factor, FLOATS) for factor in (left, right))
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, *factors, total)
 

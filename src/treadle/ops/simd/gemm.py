@@ -13,6 +13,7 @@ from treadle.runtime.kernel import BF16, FP32, INT16
 _VECTORS = 4 if HAS_32_REGISTERS else 2
 PANEL = _VECTORS * LANES  # the columns of a full tile
 INTEGER_DEPTH = 256  # the most words of int16 in one call, so that the sums cannot overflow
+_LOW_TILE = 2  # rows, for the values of one decoding query
 NOTHING_AHEAD = (0, 0, 0)
 
 
@@ -52,46 +53,36 @@ def _emit_tile(e: Emitter, kind: int, height: int, vectors: int, arguments: Any)
         e.store(b.load(result), place, count)
 
 
-def gemm_for(kinds: tuple[int, ...], heights: tuple[int, ...] = ()) -> Any:
-    """Make `gemm` for these kinds of words, with tiles of these `heights` beside the usual. Each is code to compile."""
-    least = min(heights, default=0)
-
-    @emitted(17)
-    def tile(e: Emitter, kind: Any, height: Any, vectors: Any, *arguments: Any) -> None:
-        for known_kind in kinds:
-            for known_vectors in range(1, _VECTORS + 1):
-                for known_height in (*heights, tile_rows(known_vectors * LANES)):
-                    with (
-                        e.when(kind, "==", known_kind),
-                        e.when(vectors, "==", known_vectors),
-                        e.when(height, "==", known_height),
-                    ):
-                        _emit_tile(e, known_kind, known_height, known_vectors, arguments)
-
-    @helper
-    def gemm(kind: int, c: Any, a: Any, b: Any, shape: Any, add: int, ahead: Any) -> None:
-        """c = a @ b, or c += a @ b if `add` is 1. Strides and the depth count words.
-
-        `c` and `b` are (address, row stride). `a` is (address, row stride, column stride), so it may be a transpose.
-        `ahead` is memory to fetch meanwhile, in bytes: the address of eight rows, their stride, and how far along
-        them to move for every eight words of depth.
-        """
-        rows, columns, depth = shape
-        column = 0
-        while column < columns:
-            left = columns - column
-            vectors = max(1, min(_VECTORS, left // LANES))
-            height = least if rows <= least else tile_rows(vectors * LANES)
-            for row in range(0, rows, height):
-                sizes = (kind, height, vectors, rows - row, left)
-                out = (c[0] + 4 * (row * c[1] + column), 4 * c[1])
-                factors = (a[0] + 4 * row * a[1], 4 * a[1], 4 * a[2], b[0] + 4 * column, 4 * b[1])
-                tile(sizes + out + factors + (depth, add, ahead[0] or b[0], ahead[1], ahead[2]))
-            column += vectors * LANES
-
-    return gemm
+@emitted(17)
+def _tile(e: Emitter, kind: Any, height: Any, vectors: Any, *arguments: Any) -> None:
+    for known_kind in (FP32, BF16, INT16):
+        for known_vectors in range(1, _VECTORS + 1):
+            for known_height in (tile_rows(known_vectors * LANES), _LOW_TILE)[: 2 if known_kind == FP32 else 1]:
+                with (
+                    e.when(kind, "==", known_kind),
+                    e.when(vectors, "==", known_vectors),
+                    e.when(height, "==", known_height),
+                ):
+                    _emit_tile(e, known_kind, known_height, known_vectors, arguments)
 
 
-weight_gemm = gemm_for((FP32, BF16, INT16))
-float_gemm = gemm_for((FP32, BF16))
-value_gemm = gemm_for((FP32,), heights=(2,))
+@helper
+def gemm(kind: int, c: Any, a: Any, b: Any, shape: Any, add: int, ahead: Any) -> None:
+    """c = a @ b, or c += a @ b if `add` is 1. Strides and the depth count words.
+
+    `c` and `b` are (address, row stride). `a` is (address, row stride, column stride), so it may be a transpose.
+    `ahead` is memory to fetch meanwhile, in bytes: the address of eight rows, their stride, and how far along
+    them to move for every eight words of depth.
+    """
+    rows, columns, depth = shape
+    column = 0
+    while column < columns:
+        left = columns - column
+        vectors = max(1, min(_VECTORS, left // LANES))
+        height = _LOW_TILE if rows <= _LOW_TILE and kind == FP32 else tile_rows(vectors * LANES)
+        for row in range(0, rows, height):
+            sizes = (kind, height, vectors, rows - row, left)
+            out = (c[0] + 4 * (row * c[1] + column), 4 * c[1])
+            factors = (a[0] + 4 * row * a[1], 4 * a[1], 4 * a[2], b[0] + 4 * column, 4 * b[1])
+            _tile(sizes + out + factors + (depth, add, ahead[0] or b[0], ahead[1], ahead[2]))
+        column += vectors * LANES

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.ops.simd.emitter import EVEN, FLOATS, I64, LANES, ODD, SHORTS, Emitter, emitted, lanes
 from treadle.ops.simd.formats import INT4_BLOCK, row_bytes
-from treadle.ops.simd.gemm import NOTHING_AHEAD, float_gemm
+from treadle.ops.simd.gemm import NOTHING_AHEAD, gemm
 from treadle.runtime.jit import helper
 from treadle.runtime.kernel import BF16, ELEMENT_BYTES, FP16, FP32, INT4, INT8, INT16, Matrix
 
@@ -162,4 +162,4 @@ def small_product(kind: int, c: Any, a: Any, b: Any, shape: Any, add: int, room:
         a = pack(kind, room[0], padded(words if a[2] == 1 else rows), Matrix(a[0], a[1], a[2], FP32), rows, depth)
         _interleave((FP32, room[1], 4 * padded(columns), b[0], 4 * b[1], depth, columns))
         b = (room[1], padded(columns))
-    float_gemm(kind, c, a, b, (rows, columns, words), add, NOTHING_AHEAD)
+    gemm(kind, c, a, b, (rows, columns, words), add, NOTHING_AHEAD)
