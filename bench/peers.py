@@ -160,13 +160,23 @@ def gguf_file(name, work, kind=None):
 
 
 def llama(name, work, kind=None, draft=None, drafted=3, slots=1, context=1024):
-    """Through llama-server, which must be on PATH, since only that batches and drafts."""
+    """Through llama-server, which must be on PATH, since only that batches and drafts. It looks up repeats as we do."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["-m", gguf_file(name, work, kind), "--port", port, "-t", THREADS, "-np", slots, "-c", slots * context]
     flags += ["--cache-ram", 0, "--threads-http", 2, "-fa", "on"]
     if draft:
-        flags += ["--spec-type", "draft-simple", "-md", gguf_file(name, work, draft), "--spec-draft-n-max", drafted]
+        flags += [
+            "--spec-type",
+            "ngram-simple,draft-simple",
+            "-md",
+            gguf_file(name, work, draft),
+            "--spec-draft-n-max",
+            drafted,
+        ]
+    elif slots == 1:
+        flags += ["--spec-type", "ngram-simple"]
+    flags += ["--spec-ngram-simple-size-n", 5, "--spec-ngram-simple-size-m", 15]
     server = subprocess.Popen(["llama-server", *map(str, flags)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
     while not _is_ready(client):

@@ -158,7 +158,7 @@ def divergence(args):
     import llama_cpp
     import torch
 
-    from treadle.model.weights import weight_bytes
+    from treadle.model.weights import weights_in
 
     show = table("Model", "Ours", "KL", "MB", "llama.cpp's", "KL", "MB")
     for model in (GPT2, SMOL, SMOL_LARGE):
@@ -181,7 +181,10 @@ def divergence(args):
                 theirs.eval(passage)
                 return torch.tensor(theirs.scores[:256])
 
-            sizes = weight_bytes(ours.engine.model) / 1e6, llama_cpp.llama_model_size(theirs.model) / 1e6
+            sizes = (
+                sum(each.nbytes for each in weights_in(ours.engine.model)) / 1e6,
+                llama_cpp.llama_model_size(theirs.model) / 1e6,
+            )
             show(model.split("/")[1], precision, mean_kl(ours.logits), sizes[0], kind, mean_kl(their_logits), sizes[1])
 
 

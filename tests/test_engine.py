@@ -65,7 +65,7 @@ def test_batched_speculated_and_reused_equal_uncached_and_alone(config, requests
 
 def test_a_wrong_draft_changes_nothing(monkeypatch):
     model = random_model(small_config())
-    monkeypatch.setattr(speculation, "int8_draft", lambda _: random_model(model.config, seed=1))
+    monkeypatch.setattr(speculation, "draft_of", lambda *_: random_model(model.config, seed=1))
     results = [
         LanguageModel(model, None, speculate=each).generate([1], temperature=0.1, seed=0, logprobs=2)
         for each in (True, False)

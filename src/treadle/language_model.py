@@ -23,7 +23,7 @@ from treadle.sampling.defaults import default_sampler
 from treadle.sampling.request import check_ids
 from treadle.sampling.stepper import uncached_hidden
 from treadle.settings.fields import parse
-from treadle.settings.loading import BITS, Loading
+from treadle.settings.loading import Loading
 from treadle.settings.sampling import SAMPLER_SETTINGS, Sampling
 from treadle.text import Tokenizer
 from treadle.text.chat import ChatTemplate
@@ -52,8 +52,8 @@ def load(model: str | os.PathLike[str], **options: Any) -> "LanguageModel":
     settings = parse(Loading, {**options, "device": options.get("device") and str(options["device"])})
     device = pick_device(settings.device)
     checkpoint = open_checkpoint(model)
-    if settings.speculate and (device.type != "cpu" or settings.precision in BITS):
-        raise TreadleError("'speculate' needs the CPU, and weights of more than 8 bits to draft for.")
+    if settings.speculate and device.type != "cpu":
+        raise TreadleError("'speculate' needs the CPU.")
     loaded = checkpoint.load(device, settings.precision, with_context(checkpoint.config, settings.context))
     return LanguageModel(
         loaded,

@@ -51,13 +51,10 @@ def fresh_lora(specs: Mapping[str, ParameterSpec], seed: int) -> Iterator[tuple[
         yield name, spec.std * torch.randn(spec.shape, generator=_generator(seed, index))
 
 
-def weight_bytes(model: nn.Module) -> int:
+def weights_in(model: nn.Module) -> list[Tensor | ops.Quantized]:
+    """Its parameters, and the quantised matrices that stand in the place of others."""
     held = (getattr(module, "weight", None) for module in model.modules())
-    weights: list[Tensor | ops.Quantized] = [
-        *model.parameters(),
-        *(weight for weight in held if isinstance(weight, ops.Quantized)),
-    ]
-    return sum(weight.nbytes for weight in weights)
+    return [*model.parameters(), *(weight for weight in held if isinstance(weight, ops.Quantized))]
 
 
 def quantized(weight: Tensor, spec: ParameterSpec, bits: Bits) -> ops.Quantized:
@@ -65,8 +62,8 @@ def quantized(weight: Tensor, spec: ParameterSpec, bits: Bits) -> ops.Quantized:
     return ops.quantize(weight, 8 if spec.role == "vocabulary" or spec.is_sensitive else bits)
 
 
-def int8_draft(model: Transformer) -> Transformer:
-    """A copy for decoding only. The matrices that every step multiplies by are in 8 bits, and all else is shared."""
+def draft_of(model: Transformer, bits: Bits) -> Transformer:
+    """A copy for decoding only. The matrices that every step multiplies by are quantised, and all else is shared."""
     draft = Transformer(replace(model.config, tied=False))
     read_once = [draft.embedding, *(draft.encoder.modules() if draft.encoder else ())]
     for module in draft.decoder.modules():
@@ -80,7 +77,7 @@ def int8_draft(model: Transformer) -> Transformer:
     }
     weights: dict[str, Tensor] = {**dict(model.named_parameters()), "head.weight": model.head_weight}
     for name, value in weights.items():
-        assign(draft, name, ops.quantize(value) if name in rounded else value.detach())
+        assign(draft, name, ops.quantize(value, bits, tries=3) if name in rounded else value.detach())
     return draft
 
 

@@ -118,11 +118,9 @@ class Engine:
         # A request's first token is never made to wait for a draft. Guessing ahead would show hooks tokens that
         # never become part of the text.
         may_guess = decoding and not short and not scheduler.searches and self._stepper.may_replay
-        if may_guess and self._speculator and (length := self._speculator.draft_length(list(decoding))):
-            self._speculator.step(list(decoding), length)
-        elif may_guess and self._lookahead:
+        if may_guess and self._lookahead:
             self._lookahead.step(list(decoding))
-        else:
+        elif not (may_guess and self._speculator and self._speculator.step(list(decoding))):
             self._feed(decoding | short)
         scheduler.retire()
         self._stepper.drop_outdated_graphs()

@@ -32,6 +32,7 @@ class Sampler:
         """`key` seeds this text's noise. `breakers` are the tokens that end a DRY repeat."""
         self._options = options
         self._key = key
+        self.is_greedy = options.temperature < _GREEDY_BELOW
         self._stops = np.array(list(stops), int)
         self._breakers = np.array(list(breakers), int)
         self._banned = np.array(options.banned_tokens, int)
@@ -47,7 +48,7 @@ class Sampler:
         """`history` is the text within the context, and `generated` is all that is new."""
         options = self._options
         key = branch(self._key, len(generated))
-        if options.temperature < _GREEDY_BELOW:
+        if self.is_greedy:
             scores = self.adjusted(logits, history, generated)
             _require_a_choice(scores)
             return int(scores.argmax())
@@ -74,7 +75,7 @@ class Sampler:
 
     def guess(self, logits: Tensor, step: int) -> Tensor:
         """On the logits' device: what `choose` will give, unless a filter, a ban or a penalty has its say."""
-        if self._options.temperature < _GREEDY_BELOW:
+        if self.is_greedy:
             return logits.argmax()
         words = random_word(branch(self._key, step), torch.arange(len(logits), device=logits.device))
         noise = ((words + 0.5) / -(2**32)).log1p().neg().log()

@@ -103,10 +103,22 @@ def draw(scores: np.ndarray, ids: np.ndarray, key: int) -> int:
         for i in range(len(block) if is_of_interest else 0):
             token = ids[start + i] if len(ids) else start + i
             word = random_word(key, token)
-            if (
-                _may_win(block[i], word, best)
-                and (noisy := block[i] - math.log(-math.log1p(-(word + 0.5) / 2**32))) > best
-            ):
+            if not _may_win(block[i], word, best):
+                continue
+            noisy = block[i] - math.log(-math.log1p(-(word + 0.5) / 2**32))
+            if noisy > best:
                 chosen = token
                 best = noisy
     return chosen
+
+
+@_scan
+def repeat_end(tokens: np.ndarray, count: int) -> int:
+    """Where the last `count` tokens most recently ended before, or 0 if they are new."""
+    for end in range(len(tokens) - 1, count - 1, -1):
+        matched = 0
+        while matched < count and tokens[end - 1 - matched] == tokens[-1 - matched]:
+            matched += 1
+        if matched == count:
+            return end
+    return 0

@@ -1,114 +1,171 @@
-"""Exact self-speculation: an int8 copy of the model drafts tokens, and the real weights check them in one pass.
+"""Exact speculation: something cheap drafts tokens, and the real weights check them in one pass.
 
-Decoding waits for memory, so reading a quarter of the bytes is four times as fast, and checking eight tokens
-costs little more than making one. Every token is still chosen from the real logits; a draft only guesses it.
+Decoding waits for memory, so checking eight tokens costs little more than making one. The draft comes from a quantised
+copy of the model, which reads a fraction of the bytes; or, where the text repeats itself, from what came next before.
+Every token is still chosen from the real logits; a draft only guesses it.
 """
 
 import contextlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treadle.errors import TreadleError
 from treadle.model import NewTokens, Transformer
-from treadle.model.weights import int8_draft
+from treadle.model.weights import draft_of, weights_in
 from treadle.ops.simd.dots import DOT_ROWS
 from treadle.runtime.memory import available_memory
 from treadle.sampling.request import Request
+from treadle.sampling.scans import largest, repeat_end
 from treadle.sampling.stepper import Stepper
+from treadle.settings.loading import Bits
 
 _LONGEST_DRAFT = 15
 _WORTH_BUILDING = 12  # tokens to go; building the copy costs about as much as five plain steps
 _WORTH_DRAFTING = 2**26  # bytes of weights; a smaller model stays in the cache and waits for nothing
+_BEARS_4_BITS = 2**29  # weights; a smaller model's copy in 4 bits is wrong too often
+_REPEAT = 5  # tokens that must have come before, for what followed them to be a draft
+_CLOSE_CALL = {8: 0.05, 4: 0.4}  # a copy whose two best logits are nearer than this is hardly better than a coin
+
+Proposals = list[list[int]]  # for each request, its last token and then the drafted ones
 
 
 def can_draft_for(model: Transformer) -> bool:
-    """The draft is made from weights in 16 or 32 bits, and runs on the CPU's kernels."""
-    return isinstance(model.head_weight, Tensor) and model.device.type == "cpu" and model.dtype == torch.float32
+    return model.device.type == "cpu" and model.dtype == torch.float32
+
+
+class _Acceptance:
+    """Decaying counts of one kind of drafted tokens, which start from a typical rate."""
+
+    def __init__(self, typical: float) -> None:
+        self._accepted = 10 * typical
+        self._tried = 10.0
+
+    def record(self, accepted: float, tried: float) -> None:
+        fade = 0.99**tried
+        self._accepted = self._accepted * fade + accepted
+        self._tried = self._tried * fade + tried
+
+    def best_length(self, lengths: range, seconds: Callable[[int], float]) -> tuple[float, int]:
+        """The most tokens that a length promises for its time, and that length."""
+        chance = min(self._accepted / self._tried, 0.999)
+        rate, length = max(((1 - chance ** (n + 1)) / (1 - chance) / seconds(n), n) for n in lengths)
+        if length == 0:
+            self.record(0.1, 0.1)  # so that a bad stretch of text does not end drafting for good
+        return rate, length
 
 
 class Speculator:
     def __init__(self, target: Stepper, forced: bool) -> None:
+        model = target.model
         self._target = target
         self._forced = forced
         self._draft: Stepper | None = None
-        # Decaying counts of drafted tokens, which start from a typical acceptance rate.
-        self._accepted = 9.5
-        self._tried = 10.0
-        model = target.model
-        self._bytes_per_weight = model.head_weight.element_size()
-        self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        self._pays = not model.config.experts.count and self._weight_bytes >= _WORTH_DRAFTING
+        self._of_copy = _Acceptance(0.95)
+        self._of_repeats = _Acceptance(0.8)
+        weights = weights_in(model)
+        total_bytes = sum(weight.nbytes for weight in weights)
+        self._weights = sum(math.prod(weight.shape) for weight in weights)
+        self._bytes_per_weight = total_bytes / self._weights
+        self._bits: Bits = 4 if self._weights >= _BEARS_4_BITS else 8
+        self._draft_bytes = 1.0 if self._bits == 8 else 0.6  # for each weight
+        self._pays = forced or (not model.config.experts.count and total_bytes >= _WORTH_DRAFTING)
+        self._may_copy = isinstance(model.head_weight, Tensor)
 
-    def draft_length(self, requests: Sequence[Request]) -> int:
-        """The length that promises the most tokens for the time, which may be 0."""
+    def step(self, requests: Sequence[Request]) -> bool:
+        """Add one or more tokens to each request, whose last token the cache lacks. False if no draft would pay."""
+        rows = len(requests)
+        if not self._pays or (rows > DOT_ROWS and not self._forced):
+            return False
         longest = min(_LONGEST_DRAFT, *(request.room - 1 for request in requests))
-        if self._draft is None and not self._forced:
-            if (
-                not self._pays
-                or max(request.options.max_tokens - len(request.tokens) for request in requests) < _WORTH_BUILDING
-            ):
-                return 0
-            self._pays = available_memory() > 2 * self._weight_bytes / self._bytes_per_weight
-            if not self._pays:
-                return 0
-        acceptance = min(self._accepted / self._tried, 0.999)
 
-        def rate(length: int) -> float:
-            tokens = (1 - acceptance ** (length + 1)) / (1 - acceptance)
-            drafting = length * _pass_time(len(requests), 1)
-            return tokens / (drafting + _pass_time(len(requests) * (length + 1), self._bytes_per_weight))
+        def checking(length: int) -> float:
+            return _pass_time(rows * (length + 1), self._bytes_per_weight)
 
-        best = max(range(min(int(self._forced), longest), longest + 1), key=rate)
-        if best == 0:
-            self._record(0.1, 0.1)  # so that a bad stretch of text does not end drafting for good
-        return best
+        by_copy = by_repeats = (0.0, 0)
+        if self._has_copy(requests):
+            lengths = range(min(int(self._forced), longest), longest + 1)
+            by_copy = self._of_copy.best_length(
+                lengths, lambda n: n * _pass_time(rows, self._draft_bytes) + checking(n)
+            )
+        ends = [repeat_end(request.window, _REPEAT) for request in requests]
+        if all(ends):
+            by_repeats = self._of_repeats.best_length(range(longest + 1), checking)
+        length = max(by_copy, by_repeats)[1]
+        if length and by_repeats > by_copy:
+            proposals = [_repeating(request.window, end, length) for request, end in zip(requests, ends, strict=True)]
+            self._check(requests, proposals, self._of_repeats, length)
+        elif length:
+            proposals, sure = self._propose(requests, length)
+            self._check(requests, proposals, self._of_copy, sure)
+        return length > 0
 
-    def step(self, requests: Sequence[Request], length: int) -> None:
-        """Add from 1 to `length` + 1 tokens to each request. The cache lacks only its last token."""
+    def drop_outdated_graphs(self) -> None:
+        if self._draft:
+            self._draft.drop_outdated_graphs()
+
+    def _has_copy(self, requests: Sequence[Request]) -> bool:
+        """Whether there is a quantised copy, or one is worth building."""
+        if self._may_copy and self._draft is None and not self._forced:
+            if max(request.options.max_tokens - len(request.tokens) for request in requests) < _WORTH_BUILDING:
+                return False
+            self._may_copy = available_memory() > 2 * self._weights * self._draft_bytes
+        return self._may_copy
+
+    def _propose(self, requests: Sequence[Request], length: int) -> tuple[Proposals, int]:
+        """Up to `length` tokens from the copy, and how many of them came before a close call."""
         cache = self._target.cache
         if self._draft is None:
-            self._draft = Stepper(int8_draft(self._target.model), cache)
+            self._draft = Stepper(draft_of(self._target.model, self._bits), cache)
         proposals = [[int(request.window[-1])] for request in requests]
         pairs = list(zip(requests, proposals, strict=True))
-        for _ in range(length):
+        sure = 0
+        while sure < length:
             rows = self._draft.feed([NewTokens(request.slot, proposal[-1:]) for request, proposal in pairs])
             for (request, proposal), logits in zip(pairs, rows, strict=True):
                 guess = 0
                 with contextlib.suppress(TreadleError):  # the check will meet it too, if it is real
                     guess = request.choose(logits, proposal[1:])
                 proposal.append(guess)
+            if len(requests) == 1 and requests[0].sampler.is_greedy and _margin(rows[0]) < _CLOSE_CALL[self._bits]:
+                break
+            sure += 1
+        for request in requests:  # the check writes the real keys and values over the copy's
+            cache.rewind(request.slot, len(request.window) - 1)
+        return proposals, sure
 
-        # The draft wrote its own keys and values. The check now writes the real ones over them.
-        starts = [len(request.window) - 1 for request in requests]
-        for request, start in zip(requests, starts, strict=True):
-            cache.rewind(request.slot, start)
+    def _check(self, requests: Sequence[Request], proposals: Proposals, acceptance: _Acceptance, counted: int) -> None:
+        """Only the first `counted` drafted tokens go into the record."""
+        pairs = list(zip(requests, proposals, strict=True))
         checked = self._target.feed(
             [NewTokens(request.slot, proposal) for request, proposal in pairs], every_token=True
         )
-        for (request, proposal), start, rows in zip(
-            pairs, starts, checked.reshape(len(pairs), length + 1, -1), strict=True
-        ):
+        for (request, proposal), rows in zip(pairs, checked.reshape(len(pairs), len(proposals[0]), -1), strict=True):
+            length = len(request.window)
+            drafted = [*proposal[1:], -1]
             accepted = 0
-            while request.advance(rows[accepted]) == (proposal[accepted + 1] if accepted < length else -1):
+            while request.advance(rows[accepted]) == drafted[accepted]:
                 accepted += 1
-            cache.rewind(request.slot, start + accepted + 1)
+            self._target.cache.rewind(request.slot, length + accepted)
             if not request.finish_reason:
-                self._record(accepted, min(accepted + 1, length))
-
-    def drop_outdated_graphs(self) -> None:
-        if self._draft:
-            self._draft.drop_outdated_graphs()
-
-    def _record(self, accepted: float, tried: float) -> None:
-        fade = 0.99**tried
-        self._accepted = self._accepted * fade + accepted
-        self._tried = self._tried * fade + tried
+                acceptance.record(min(accepted, counted), min(accepted + 1, counted))
 
 
-def _pass_time(rows: int, bytes_per_weight: int) -> float:
+def _repeating(window: np.ndarray, start: int, length: int) -> list[int]:
+    """The last token, and then those from `start` on. A repeat that runs into the present goes round again."""
+    return [int(window[-1]), *np.resize(window[start:], length).tolist()]
+
+
+def _margin(logits: np.ndarray) -> float:
+    leaders = logits[largest(logits, 2)]
+    return float(leaders[0] - leaders[-1]) if len(leaders) else 0.0
+
+
+def _pass_time(rows: int, bytes_per_weight: float) -> float:
     """In units of reading one byte per weight. Arithmetic hides behind the reading only for a tile of rows."""
-    per_row = 3.2 / DOT_ROWS * (0.5 if bytes_per_weight == 1 else 1)
+    per_row = 3.2 / DOT_ROWS * (0.5 if bytes_per_weight < 1.5 else 1)
     first_tile = min(rows, DOT_ROWS) * per_row
     return 0.1 + max(bytes_per_weight, first_tile) + 0.2 * first_tile + max(0, rows - DOT_ROWS) * per_row * 1.25

@@ -15,7 +15,7 @@ class Loading(Settings):
     device: str | None = setting(None, "cpu, cuda, cuda:1, mps...; by default an accelerator if there is one")
     precision: Precision | None = setting(None, "how weights are held; by default as stored")
     context: int | None = setting(None, "longest sequence; past the model's own, it is extended", ge=2, le=2**24)
-    speculate: bool | None = setting(None, "draft tokens with a quantised copy; by default where it pays")
+    speculate: bool | None = setting(None, "draft tokens, and check several at once; by default where it pays")
     cache_memory: str | None = setting(
         None, "budget of the KV cache, such as 2GiB; by default a quarter of free memory"
     )

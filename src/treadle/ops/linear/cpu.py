@@ -79,15 +79,16 @@ def _narrow(out: int, x: Any, w: Weights) -> tuple[Any, Any]:
 
 
 @helper
-def _rectangle(part: Part, columns: int) -> tuple[Any, Any]:
+def _rectangle(part: Part, columns: int, are_tokens: bool) -> tuple[Any, Any]:
     """This thread's rows and columns.
 
-    Rows that it shares with another thread cost far more than columns do, since they pass from core to core.
+    Tokens that it shares with another thread cost far more than weights do, since they pass from core to core.
     """
     down = 1
-    least = 16.0 * part.rows + columns / part.parts
+    row_cost = 16 if are_tokens else 1
+    least = row_cost * part.rows + columns / part.parts
     for cuts in range(2, min(part.parts, part.rows // (4 * LANES)) + 1):
-        cost = 16 * part.rows / cuts + columns * cuts / part.parts
+        cost = row_cost * part.rows / cuts + columns * cuts / part.parts
         if part.parts % cuts == 0 and cost < least:
             down = cuts
             least = cost
@@ -109,14 +110,14 @@ def linear(
     """out = x @ w.T + bias, or with `add`, out += that. With `rounds`, float factors may be rounded to bf16."""
     is_quantized = _is_quantized(w)
     require(not is_quantized or (x.column_stride == 1 and not add))
-    (top, bottom), (start, end) = _rectangle(part, w.columns)
+    (top, bottom), (start, end) = _rectangle(part, w.columns, x.column_stride == 1)
     if start == end:
         return
     kind = INT16 if is_quantized else BF16 if rounds else FP32
     weights = corner(w.values, start, 0)
     # A few rows only wait for the weights to arrive, so rounding them would gain nothing.
-    streams = part.rows <= 2 * DOT_ROWS and x.column_stride == 1 and _is_dense(w) and not add
-    streams = streams and (kind != BF16 or weights.storage == BF16)
+    is_few = part.rows <= (2 * DOT_ROWS if kind == BF16 else 5 * DOT_ROWS // 2)
+    streams = is_few and x.column_stride == 1 and _is_dense(w) and not add and (kind != BF16 or weights.storage == BF16)
     block = min(bottom - top, 2 * BLOCK_LINES) if is_quantized else bottom - top
     narrow_stride = padded((w.depth + 1) // 2)
     owner, narrow = scratch(block * (narrow_stride + 2) if is_quantized else 0)
