@@ -98,6 +98,7 @@ def train(tmp_path, prose_file, monkeypatch):
     def train(out="run", **changes):
         usual = {"model": "tiny", "data": prose_file, "context": 32, "batch": 4, "seed": 0, "sample_every": 0}
         usual |= {} if {"epochs", "minutes"} & changes.keys() else {"steps": 6}
+        usual |= {"precision": "fp32"}  # whatever the processor, since the tests' bounds are those of fp32
         usual |= {} if "model" in changes else {"shape": SMALL_SHAPE}
         return treadle.train(out=tmp_path / out, **usual | changes)
 

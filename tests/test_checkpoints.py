@@ -84,7 +84,7 @@ def test_a_head_that_is_called_tied_but_differs_is_used(tmp_path):
     assert_close(treadle.load(folder).logits(IDS), their_logits(model, IDS))
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("fp16", 2e-3), ("bf16", 2e-2), ("int8", 5e-2)])
+@pytest.mark.parametrize(("precision", "bound"), [("fp16", 2e-3), ("bf16", 2e-2), ("int8", 5e-2), ("int4", 0.3)])
 def test_lossy_precisions_are_near_but_not_equal(tmp_path, precision, bound):
     model, folder = saved(tmp_path, "gpt2")
     found, expected = treadle.load(folder, precision=precision).logits(IDS), their_logits(model, IDS)

@@ -84,6 +84,24 @@ def test_speculation_checks_several_tokens_at_once_but_not_before_the_first(fed)
     assert max(each for each in fed[2:] if each != "token") >= 4
 
 
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_text_that_repeats_itself_is_drafted_from_what_came_before(model_folder, fed, precision):
+    options = {"max_tokens": 60, "logit_bias": {7: 100}, "logprobs": 0}
+    expected = treadle.load(model_folder, precision=precision, speculate=False).generate([1, 2], **options)
+    fed.clear()
+    found = treadle.load(model_folder, precision=precision, speculate=True).generate([1, 2], **options)
+    assert (found.tokens, found.logprobs) == (expected.tokens, expected.logprobs)
+    assert len(fed) < 25
+
+
+def test_a_draft_in_4_bits_changes_nothing(monkeypatch):
+    monkeypatch.setattr(speculation, "_BEARS_4_BITS", 0)
+    plain, fast = (LanguageModel(random_model(small_config()), None, speculate=each) for each in (False, True))
+    for options in ({"temperature": 0, "seed": 0}, {"seed": 0}):
+        assert fast.generate([1], **options) == plain.generate([1], **options)
+    assert fast.engine._speculator._draft.model.head_weight.values.dtype == torch.uint8
+
+
 @pytest.mark.parametrize(("arch", "expected"), [("causal", 20), ("prefix", 120)])
 def test_a_shared_beginning_is_reused_unless_it_is_two_way(fed, arch, expected):
     lm = LanguageModel(random_model(small_config(arch=arch)), None)

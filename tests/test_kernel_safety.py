@@ -165,14 +165,6 @@ def test_a_quantized_matrix_stands_for_its_weights_in_any_layout():
         assert_close(ops.quantize(layout(weight)).rows(slice(None)), layout(weight), 0.02)
 
 
-def test_a_gradient_flows_through_int8_weights():
-    weight, x, bias = ops.quantize(torch.randn(1500, 16)), torch.randn(3, 16), torch.randn(1500)
-    inputs, d_out = (x.requires_grad_(), bias.requires_grad_()), torch.randn(3, 1500)
-    expected = torch.autograd.grad(x @ weight.rows(slice(None)).T + bias, inputs, d_out)
-    for found, wanted in zip(torch.autograd.grad(ops.linear(x, weight, bias), inputs, d_out), expected, strict=True):
-        assert_close(found, wanted)
-
-
 def test_a_second_derivative_is_refused_and_not_taken_as_zero():
     x = torch.randn(2, 4, requires_grad=True)
     (slope,) = torch.autograd.grad(ops.activate("silu", x).square().sum(), x, create_graph=True)

@@ -20,6 +20,9 @@ widened = ops.look_up(weights, torch.arange(len(weights)))
 torch.testing.assert_close(widened, weights.float(), rtol=0, atol=0, equal_nan=True)
 x, w = torch.randn(3, 37), torch.randn(5, 37).half()
 torch.testing.assert_close(ops.linear(x, w), x @ w.float().T)
+for rows in (x, x.repeat(20, 1)):
+    small = ops.quantize(w, 4)
+    torch.testing.assert_close(ops.linear(rows, small), rows @ small.rows(slice(None)).T, rtol=0, atol=0.02)
 """
 SUM = "import torch; from treadle import ops; assert ops.add(torch.ones(2, 2), torch.ones(2, 2)).sum() == 8"
 
@@ -70,6 +73,24 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert pool.map(tokens, "ab") == expected
 """
     python(code, model_folder)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int4"])
+def test_nothing_is_compiled_or_loaded_once_a_server_has_warmed_up(model_folder, precision):
+    code = """
+import sys, treadle
+from treadle.runtime import jit
+from treadle.server.app import _warm_up
+lm = treadle.load(sys.argv[1], precision=sys.argv[2], speculate=True)
+_warm_up(lm)
+jit._ForgivingCache.load_overload = lambda cache, *_: sys.exit(f"{cache} was wanted")
+filters = {"top_k": 9, "top_p": 0.9, "min_p": 0.1, "top_a": 0.1, "typical": 0.9, "tail_free": 0.9, "xtc_probability": 1}
+for options in ({}, {"temperature": 0}, {"temperature": 1}, {"beams": 3}, {"logprobs": 2}, {"cache": False}, filters):
+    lm.generate(["a", "b " * 20, "a b c " * 9] * 9, max_tokens=20, **options)
+    lm.generate("a", max_tokens=20, **options)
+lm.score("The value")
+"""
+    python(code, model_folder, precision)
 
 
 def test_importing_treadle_keeps_idle_threads_from_spinning_unless_the_user_chose():

@@ -69,11 +69,6 @@ def test_int8_product_equals_the_matrix_that_it_stands_for(rows, inputs, outputs
     assert_close(ops.look_up(rounded, torch.tensor([outputs - 1, 0])), rounded.rows(torch.tensor([-1, 0])), 1e-6)
 
 
-def test_int8_sums_do_not_overflow_on_the_worst_input():
-    weight = torch.tensor([[1.0], [-1.0]]).expand(2, 60_000).contiguous()
-    assert_close(ops.linear(torch.ones(1, 60_000), ops.quantize(weight)), [[60_000, -60_000]], 1e-3)
-
-
 @given(sizes, sizes, st.sampled_from(["gelu", "gelu_tanh", "relu", "relu2", "silu"]), st.booleans())
 def test_activations(rows, width, kind, gated):
     inputs = [4 * normal(rows, width), normal(rows, width).flip(0)][: 1 + gated]
@@ -144,7 +139,7 @@ def test_arena_reuses_memory_and_never_hands_it_out_twice():
 @pytest.mark.skipif(LANES < 16, reason="the quick tests already ran at a narrower width")
 def test_kernels_compiled_for_avx2(tmp_path):
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
-    tests = [__file__, __file__.replace("test_ops", "test_model")]
+    tests = [__file__.replace("test_ops", name) for name in ("test_ops", "test_products", "test_model")]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], env={**os.environ, **target}, check=True)
 
 

@@ -18,6 +18,7 @@ from treadle.checkpoints.locate import locate
 from treadle.data.corpus import Corpus, document_table
 from treadle.model import Transformer
 from treadle.model.weights import assign
+from treadle.runtime.jit import HAS_BF16
 from treadle.training.init import cooccurrence_embeddings
 from treadle.training.run_folder import RunFolder
 from treadle.training.step import Trainer
@@ -115,6 +116,22 @@ def test_bf16_arithmetic_follows_fp32_and_keeps_fp32_weights(train):
     found, expected = ([each["loss"] for each in metrics_of(run)] for run in (half, full))
     assert found == pytest.approx(expected, rel=1e-2) and found != pytest.approx(expected, rel=1e-6)
     assert {each.dtype for each in weights_of(half).values()} == {torch.float32}
+
+
+def test_bf16_is_the_default_where_the_processor_has_it_and_a_resumed_run_keeps_its_own(train):
+    def precision_of(out, **changes):
+        return json.loads((train(out, **changes).folder / "run.json").read_text())["settings"]["precision"]
+
+    assert precision_of("usual", precision=None) == ("bf16" if HAS_BF16 else "fp32")
+    assert precision_of("exact", steps=2) == precision_of("exact", steps=4, precision=None) == "fp32"
+
+
+def test_bf16_is_the_same_in_micro_batches_and_recomputed(train):
+    plans = {"whole": {}, "pieces": {"micro_batch": 1}, "recomputed": {"recompute": 1}}
+    runs = {name: train(name, precision="bf16", dropout=0.1, plan=plan) for name, plan in plans.items()}
+    losses = {name: [each["loss"] for each in metrics_of(run)] for name, run in runs.items()}
+    assert losses["recomputed"] == losses["whole"]
+    assert losses["pieces"] == pytest.approx(losses["whole"], rel=1e-3)
 
 
 def test_steps_equal_a_plain_transformers_loop(train, pretrained, tokenizer, tmp_path):

@@ -11,12 +11,12 @@ import torch
 from treadle import ops
 from treadle.settings.model import ModelConfig
 
-PAGE_TOKENS = 32
+PAGE_TOKENS = 64
 _NO_PAGE = 0  # page 0 is never handed out, so an empty place in the table can still be read
 # The least that a pool has of slots, of pages for each slot, and of pages. Growing outdates recorded graphs, so a CPU
 # starts large: there, memory that is never touched takes no room.
-_ACCELERATOR_SIZES = (16, 32, 16)
-_CPU_SIZES = (1024, 256, 4096)
+_ACCELERATOR_SIZES = (16, 16, 8)
+_CPU_SIZES = (1024, 128, 4096)
 _CPU_BYTES = 2**30
 
 

@@ -19,7 +19,10 @@ from numba.core import cgutils, codegen
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
+
+from treadle.console import note
 
 # A processor that is named to Numba has only the features that are named too.
 CPU_FEATURES = numba.config.CPU_FEATURES or ("" if numba.config.CPU_NAME else codegen.get_host_cpu_features())
@@ -43,16 +46,31 @@ def _version() -> str:
     return hashlib.sha256(b"".join([*compiled, constants])).hexdigest()[:8]
 
 
+@functools.cache
+def _announce_compiling() -> None:
+    note("Compiling kernels for this processor. It takes about half a minute, and the results are kept.")
+
+
+def has_compiled() -> bool:
+    """Whether this process has missed anything in the cache."""
+    return _announce_compiling.cache_info().currsize > 0
+
+
 class _ForgivingCache(FunctionCache):
     """A cache that is damaged, or on a full disk, costs only the time to compile again."""
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own method first imports all that compiling needs, which is a fifth of the time to a first token.
+        rtsys.initialize(context)
         try:
-            return super().load_overload(*arguments)
+            found = self._load_overload(signature, context)
         except Exception:  # unpickling can fail in any way
             with contextlib.suppress(OSError):
                 self.flush()
-            return None
+            found = None
+        if found is None:
+            _announce_compiling()
+        return found
 
     def save_overload(self, *arguments: Any) -> None:
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):

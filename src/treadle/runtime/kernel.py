@@ -18,7 +18,7 @@ import struct
 import typing
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from numba import types
@@ -89,10 +89,16 @@ class Kernel:
     each machine.
     """
 
+    ALL: ClassVar[list["Kernel"]] = []
+
     def __init__(self, function: Callable[..., None]) -> None:
+        Kernel.ALL.append(self)
         self._function = function
         self.name = f"{function.__module__}.{function.__name__}"
         self._sizes = functools.lru_cache(256)(self._match_dimensions)  # since the same shapes come again and again
+
+    def compile(self) -> None:
+        _ = self._empty_call
 
     def bind(self, arguments: dict[str, Any]) -> tuple[int, bytes]:
         """Check the arguments. Returns the number of rows, and the call as `CALL_WORDS` words of 64 bits."""

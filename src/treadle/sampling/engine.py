@@ -14,6 +14,7 @@ from treadle.sampling.request import Request
 from treadle.sampling.scheduler import Scheduler
 from treadle.sampling.speculation import Speculator, can_draft_for
 from treadle.sampling.stepper import Stepper, as_array, uncached_hidden
+from treadle.sampling.warm_up import compile_all_on_first_use
 
 _PREFILL_TOKENS = 1024  # prompt tokens read in one step, which bounds the activations
 _PREFILL_BESIDE_STREAMS = 128  # fewer are read while a few other requests wait for their next token
@@ -83,6 +84,7 @@ class Engine:
         self._stepper.may_replay = not watch.runs_other_code()
 
     def _step(self) -> None:
+        compile_all_on_first_use(self.model.device)
         scheduler = self._scheduler
         scheduler.retire()
         if has_global_hooks():  # these reach even a model that nobody else holds

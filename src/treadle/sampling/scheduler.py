@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from treadle.errors import TreadleError
 from treadle.model import KVCache, NewTokens
 from treadle.model.cache import STEP_TOKENS
-from treadle.model.pages import PAGE_TOKENS, pages_for
+from treadle.model.pages import pages_for
 from treadle.sampling.beams import BeamSearch
 from treadle.sampling.request import Request
 from treadle.sampling.slots import Match, Slots
 
 _GROWTH = 256  # the new tokens for which each request must have room when another joins
+_WORTH_WAITING = 16  # shared tokens
 _SOURCE_TOKENS = 2048  # that an encoder reads in one step
 _IDLE_BYTES = 2**27  # what an idle engine keeps of recent texts, beyond the very last
 
@@ -68,7 +69,7 @@ class Scheduler:
             match = (
                 self._slots.match(request) if reuse and request.options.cache and not request.is_scoring else Match()
             )
-            if match.coming >= match.length + PAGE_TOKENS or any(row.slot == match.slot for row in sources):
+            if match.coming >= match.length + _WORTH_WAITING or any(row.slot == match.slot for row in sources):
                 postponed.append(request)  # until it can share what another is about to read
                 continue
             own_pages = self._pages(request, match.length, _GROWTH)

@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from treadle.console import note
 from treadle.errors import TreadleError
 from treadle.language_model import LanguageModel, load
+from treadle.sampling.warm_up import compile_all
 from treadle.server import kobold, openai
 from treadle.server.guard import Guard, from_elsewhere, without_key
 from treadle.server.wire import Refusal, error_response
@@ -45,13 +46,20 @@ def serve(model: str | os.PathLike[str], **options: Any) -> None:
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token goes out at once
         lm = load(model, **options)
-        # Compile the kernels now, and not in somebody's first request.
-        lm.generate([lm.tokenizer.roles.end] * min(100, lm.context // 2), max_tokens=16, min_tokens=16, top_p=0.9)
+        _warm_up(lm)
         name = Path(model).resolve().name if Path(model).exists() else str(model)  # no paths for clients
         host = f"[{settings.host}]" if family == socket.AF_INET6 else settings.host
         note(f"Serving {name} at http://{host}:{listener.getsockname()[1]}")
         config = uvicorn.Config(create_app(lm, name, settings), log_level="warning", timeout_graceful_shutdown=2)
         _run(uvicorn.Server(config), listener)
+
+
+def _warm_up(lm: LanguageModel) -> None:
+    """Compile the kernels, record the step and build the draft now, and not in somebody's first request."""
+    compile_all(lm.engine.model.device)
+    prompts = [[lm.tokenizer.roles.end] * length for length in (min(100, lm.context // 2), 1)]
+    for batch in (prompts[:1], prompts):
+        lm.generate(batch, max_tokens=16, min_tokens=16, top_p=0.9, seed=0)
 
 
 def _run(server: uvicorn.Server, listener: socket.socket) -> None:

@@ -30,6 +30,7 @@ from treadle.runtime.kernel import (
 
 DTYPES = (torch.float32, torch.bfloat16)
 _FEW_QUERIES = 16
+_LEAD = 1024  # pages lie apart, so this many bytes of the next are fetched ahead; the processor foresees the rest
 _Pages = Annotated[Stored, Accepts(DTYPES)]
 
 
@@ -206,7 +207,6 @@ def _attend_in_place(out: int, q: Queries, cache: Cache, pattern: Pattern, heads
     vectors = room  # [rows, width]: first the queries, and then the results
     widened = vectors + 4 * rows * width
     logits = widened + 4 * cache.page_size * width
-    vector_bytes = width * ELEMENT_BYTES[cache.keys.storage]
 
     for token in range(tokens[1]):
         source = row_of(q.q, (tokens[0] + token) * q.heads + heads[0], width)
@@ -215,10 +215,8 @@ def _attend_in_place(out: int, q: Queries, cache: Cache, pattern: Pattern, heads
     start = low
     while start < high:
         end = min(high, (start // cache.page_size + 1) * cache.page_size)
-        # Pages lie apart, so the processor cannot foresee the next.
-        prefetch((_address(cache, cache.values, slot, kv_head, start), (end - start) * vector_bytes))
         if end < high:
-            prefetch((_address(cache, cache.keys, slot, kv_head, end), min(high - end, cache.page_size) * vector_bytes))
+            prefetch((_address(cache, cache.keys, slot, kv_head, end), _LEAD))
         keys = _address(cache, cache.keys, slot, kv_head, start)
         dots(
             (logits + 4 * (start - low), count), (vectors, width), keys, cache.keys.storage, (rows, end - start, width)
@@ -234,6 +232,8 @@ def _attend_in_place(out: int, q: Queries, cache: Cache, pattern: Pattern, heads
         if cache.values.storage != FP32:
             _widen(widened, values, cache.values.storage, (end - start) * width)
             values = widened
+        if end < high:
+            prefetch((_address(cache, cache.values, slot, kv_head, end), _LEAD))
         weights = (logits + 4 * (start - low), count, 1)
         shape = (rows, width, end - start)
         gemm(FP32, (vectors, width), weights, (values, width), shape, int(start > low), NOTHING_AHEAD)

@@ -10,7 +10,6 @@ from treadle.ops.simd.emitter import (
     I32,
     I64,
     L1,
-    L2,
     LANES,
     ODD,
     SHORTS,
@@ -23,7 +22,7 @@ from treadle.runtime.jit import helper
 from treadle.runtime.kernel import FP32, INT4, INT8, INT16, STORAGE
 
 DOT_ROWS = 8 if HAS_32_REGISTERS else 4
-_COLUMNS = 3
+_LEAD = 1024  # bytes by which fetching runs ahead
 
 
 def _sums(e: Emitter, vectors: list[Any]) -> list[Any]:
@@ -40,25 +39,19 @@ def _emit_dots(e: Emitter, storage: int, rows: int, arguments: Any) -> None:
     is_integer = storage in (INT8, INT4)
     stretch = INT4_BLOCK if storage == INT4 else 2 * LANES if is_integer else LANES  # the weights of one step
     consumed = row_bytes(storage, stretch)
+    width = 4 if HAS_32_REGISTERS and 3 <= rows <= 6 else 3  # a tile's columns, as registers allow
     last = e.at(columns, -1)
-    tiles = e.b.sdiv(e.at(columns, _COLUMNS - 1), I64(_COLUMNS))
-    # A row or two only waits for memory, which is fastest as a few long streams, far apart. More rows
-    # need the first-level cache for themselves, so their weights come as one stream into the second.
-    streams = rows <= 2
+    tiles = e.b.sdiv(e.at(columns, width - 1), I64(width))
     with e.repeat(tiles) as tile:
-        indices = [e.at(tile, j, tiles) if streams else e.at(j, tile, _COLUMNS) for j in range(_COLUMNS)]
+        # Memory is fastest as a few long streams, far apart.
+        indices = [e.at(tile, j, tiles) for j in range(width)]
         indices = [e.least(index, last) for index in indices]  # a short last tile repeats the final column
         starts = [e.at(w, index, w_stride) for index in indices]
         totals = [[e.register((WORDS if is_integer else FLOATS)(None)) for _ in indices] for _ in range(rows)]
 
         def step(i: Any, count: Any) -> None:
-            if streams:
-                for start in starts:
-                    e.prefetch(e.at(e.at(start, i, consumed), 1024), L1)
-            else:
-                ahead = e.at(e.at(starts[-1], w_stride), i, _COLUMNS * consumed)
-                for line in range(0, _COLUMNS * consumed, 64):
-                    e.prefetch(e.at(ahead, 4096 + line), L2)
+            for start in starts:
+                e.prefetch(e.at(e.at(start, i, consumed), _LEAD), L1)
             if is_integer:
                 weights = [e.load_integers(start, storage, i, count) for start in starts]
             else:
@@ -99,7 +92,7 @@ def dots(out: Any, x: Any, w: int, storage: int, shape: Any) -> None:
     passes = (rows + DOT_ROWS - 1) // DOT_ROWS
     stride = row_bytes(storage, depth)
     # With several passes, a slab of weights is read from memory once and then from the cache.
-    slab = max(1, columns) if passes == 1 else _COLUMNS * max(1, 2048 // depth)
+    slab = max(1, columns) if passes == 1 else 12 * max(1, 8192 // depth)
     for column in range(0, columns, slab):
         weights = (w + column * stride, stride, min(slab, columns - column), depth)
         for number in range(passes):
