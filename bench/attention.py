@@ -1,4 +1,4 @@
-"""Attention, forward and backward, against PyTorch's SDPA given the same thing as a dense mask; and experts."""
+"""Attention, forward and backward, against PyTorch's SDPA, plainly causal or with a dense mask; and experts."""
 
 from dataclasses import replace
 
@@ -16,6 +16,8 @@ from treadle.settings.model import Experts, ModelConfig, Sparse
 
 HEADS, WIDTH = 12, 64
 CASES = [  # kind, tokens, whether SDPA runs too
+    ("global", 2048, True),
+    ("global", 8192, True),
     ("window", 2048, True),
     ("window", 2053, False),
     ("window", 8192, True),
@@ -46,6 +48,10 @@ def contestants(kind, length):
         return [out, *torch.autograd.grad(out, inputs, grad)]
 
     def theirs(_=None):
+        heads_first = [each.transpose(0, 1)[None] for each in (q, k, v)]
+        if kind == "global":
+            out = F.scaled_dot_product_attention(*heads_first, is_causal=True)[0].transpose(0, 1)
+            return [out, *torch.autograd.grad(out, inputs, grad)]
         if not masks:  # made once, as a model does for all its layers
             places = torch.arange(length)
             masks["seen"] = torch.where(visible(places[:, None], places, 0, pattern), 0, -torch.inf)
@@ -53,9 +59,7 @@ def contestants(kind, length):
         mask = (
             masks["seen"] + F.embedding(masks["buckets"], buckets).permute(2, 0, 1) if kind == "t5" else masks["seen"]
         )
-        out = F.scaled_dot_product_attention(*(each.transpose(0, 1)[None] for each in (q, k, v)), mask)[0].transpose(
-            0, 1
-        )
+        out = F.scaled_dot_product_attention(*heads_first, mask)[0].transpose(0, 1)
         return [out, *torch.autograd.grad(out, inputs, grad)]
 
     return {"treadle": ours, "SDPA": theirs}

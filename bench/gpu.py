@@ -75,9 +75,9 @@ def shapes(small, layers=None):
     return {**large, "decode": qwen3(2048, deep), "load": neo(2560, 32, 20)}
 
 
-# With the rows that each engine takes in one pass. For GPT-2, ours are those that fit in half of the other's memory.
+# With the rows that each engine takes in one pass. They are the same, unless transformers' would not fit.
 TRAINING = {
-    "gpt2": ("GPT-2 345M at 2,048", {"context": 2048, "batch": 60}, {"treadle": 6, "transformers": 15}),
+    "gpt2": ("GPT-2 345M at 2,048", {"context": 2048, "batch": 60}, {"treadle": 15, "transformers": 15}),
     "t5": (
         "T5-base under UL2 at 512",
         {"context": 512, "batch": 128, "objective": "ul2"},
@@ -188,16 +188,19 @@ def train_theirs(name, rows, device, folder):
 def whole_example(workload, index):
     objective, limits = workload.objective, workload.objective.limits
     denoiser = int(objective.weights.cumsum().searchsorted((index * 0.618) % 1))
-    task, room = objective.tasks[denoiser], (limits.context, limits.target_context, objective.largest_example)
+    task, room = (
+        objective.tasks[denoiser],
+        (limits.context, limits.target_context, limits.context + limits.target_context),
+    )
     ids = workload.data.corpus.read(0, 100 * index, longest_text(task, 10**6, room, limits))
     return objective.example(ids, denoiser, task.rate, False, None, index)
 
 
 def compile_theirs(model, device):
-    """Block by block, and the loss. WHOLE=1 compiles the model as one, which adds a minute to each row."""
+    """As one model, which is the faster. WHOLE=0 compiles block by block, which saves a minute in each row."""
     if device == "cpu":
         return
-    if os.environ.get("WHOLE"):
+    if os.environ.get("WHOLE") != "0":
         model.compile(dynamic=False)
         return
     for module in model.modules():

@@ -17,6 +17,7 @@ from common import arguments, table
 from training import padded, workload_of
 
 from treadle.data.batches import token_count
+from treadle.runtime.jit import HAS_BF16
 
 
 def llama(workload, lr, batch, seconds, compiled):
@@ -28,7 +29,10 @@ def llama(workload, lr, batch, seconds, compiled):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     optimizer = torch.optim.AdamW(model.parameters(), lr, (0.9, 0.95), weight_decay=0.01, fused=True)
     fast = torch.compile(model, dynamic=False) if compiled else model
-    fast(**padded([max(workload.valid, key=token_count)] * batch, False), use_cache=False).loss.backward()
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=HAS_BF16)  # as our own default is
+    with autocast:
+        loss = fast(**padded([max(workload.valid, key=token_count)] * batch, False), use_cache=False).loss
+    loss.backward()
     optimizer.zero_grad()
     start = time.perf_counter()
     for row in itertools.count(0, batch):
@@ -38,7 +42,9 @@ def llama(workload, lr, batch, seconds, compiled):
         examples = [example for each in workload.rows.rows(row, row + batch) for example in each]
         inputs = padded(examples, False)
         forward = fast if inputs["input_ids"].shape == (batch, ours.context) else model
-        forward(**inputs, use_cache=False).loss.backward()
+        with autocast:
+            loss = forward(**inputs, use_cache=False).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

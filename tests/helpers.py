@@ -98,6 +98,7 @@ def trainer_on(device, prose_file, **changes):
         "seed": 0,
         "dropout": 0.1,
         "optimizer": "muon",
+        "precision": "fp32",
         "plan": {"micro_batch": 2, "recompute": 0.5, "padded": True},
     }
     options = usual | changes

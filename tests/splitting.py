@@ -17,6 +17,7 @@ CPU = torch.device("cpu")
 
 def two_steps(options, split):
     """The second is short of rows, and shows whether the first updated rightly. A third is not finite."""
+    options = {"precision": "fp32", **options}
     trainer, grads, trained = trainer_for(CPU, split, **options), [], planned(**options)[1].shapes_only()[1]
     sharded, update = trainer.sharded, trainer.optimizer.update
 

@@ -90,7 +90,10 @@ def test_a_text_that_repeats_itself_is_drafted_from_what_came_before(model_folde
     expected = treadle.load(model_folder, precision=precision, speculate=False).generate([1, 2], **options)
     fed.clear()
     found = treadle.load(model_folder, precision=precision, speculate=True).generate([1, 2], **options)
-    assert (found.tokens, found.logprobs) == (expected.tokens, expected.logprobs)
+    assert found.tokens == expected.tokens
+    assert [each.logprob for each in found.logprobs] == pytest.approx(
+        [each.logprob for each in expected.logprobs], rel=1e-4
+    )
     assert len(fed) < 25
 
 

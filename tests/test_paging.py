@@ -112,7 +112,9 @@ def test_an_idle_engine_gives_memory_back_and_keeps_the_last_prompt(monkeypatch)
     monkeypatch.setattr(scheduler, "_IDLE_BYTES", 0)
     lm = LanguageModel(random_model(small_config()), None)
     peak = watched(lm, [lm.stream(STORY[i : i + 200], max_tokens=9) for i in range(40)])[:, 0].max()
-    assert 0 < lm.engine._cache.used_bytes <= lm.engine._cache.held_bytes < peak / 20
+    cache = lm.engine._cache
+    assert cache.used_bytes == cache.bytes_for(pages_for(209))
+    assert cache.held_bytes == cache.used_bytes + cache.bytes_for(1) < peak / 10
     assert lm.engine._stepper._graph is None  # which would keep the old memory alive
     assert lm.generate(STORY[39:239], seed=0) == lm.generate(STORY[39:239], seed=0, cache=False)
 

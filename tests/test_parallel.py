@@ -109,6 +109,7 @@ def test_a_run_moves_from_split_to_split_and_then_samples_alone(tmp_path, prose_
     shared = {"model": "tiny", "shape": shape, "data": prose_file, "objective": "ul2", "arch": "prefix", "context": 32}
     shared |= {"batch": 4, "seed": 0, "dropout": 0.1, "lr": 1e-3, "schedule": {"warmup": 0, "decay": 0}}
     shared["report"] = {"valid_every": 2, "valid_first": True, "valid_tokens": 96, "sample_tokens": 4}
+    shared |= {"precision": "fp32"}
     whole = treadle.train(out=tmp_path / "whole", steps=10, **shared)
     splits = [
         {"procs": 8, "shard": True, "tensor_parallel": 2, "pipeline_parallel": 2},

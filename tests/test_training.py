@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import families
 import numpy as np
@@ -120,7 +121,7 @@ def test_bf16_arithmetic_follows_fp32_and_keeps_fp32_weights(train):
 
 def test_bf16_is_the_default_where_the_processor_has_it_and_a_resumed_run_keeps_its_own(train):
     def precision_of(out, **changes):
-        return json.loads((train(out, **changes).folder / "run.json").read_text())["settings"]["precision"]
+        return json.loads((Path(train(out, **changes)) / "run.json").read_text())["settings"]["precision"]
 
     assert precision_of("usual", precision=None) == ("bf16" if HAS_BF16 else "fp32")
     assert precision_of("exact", steps=2) == precision_of("exact", steps=4, precision=None) == "fp32"

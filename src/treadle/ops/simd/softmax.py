@@ -19,13 +19,12 @@ def _exp(e: Emitter, x: Any) -> Any:
     """`scalar.exp` for a vector that is not far above zero."""
     b = e.b
     power = _greater(e, _constant(LEAST_POWER), b.fmul(x, _constant(LOG2_E)))
-    # Adding this much leaves the nearest whole number in the lowest bits.
-    shifted = b.fadd(power, _constant(1.5 * 2**23))
-    r = b.fsub(power, b.fsub(shifted, _constant(1.5 * 2**23)))
+    whole = e.call(f"llvm.rint.v{LANES}f32", FLOATS, power)
+    r = b.fsub(power, whole)
     series = _constant(EXP2_SERIES[0])
     for coefficient in EXP2_SERIES[1:]:
         series = e.multiply_add(series, r, _constant(coefficient))
-    exponent = b.shl(b.add(b.bitcast(shifted, WORDS), lanes([127] * LANES)), lanes([23] * LANES))
+    exponent = b.shl(b.add(b.fptosi(whole, WORDS), lanes([127] * LANES)), lanes([23] * LANES))
     result = b.fmul(series, b.bitcast(exponent, FLOATS))
     return b.select(b.fcmp_ordered("<=", power, _constant(LEAST_POWER)), _constant(0), result)
 
