@@ -72,7 +72,8 @@ ROWS = {
 for precision, loading in (("fp32", {}), ("bf16", {"precision": "bf16"})):
     for batch in (32, 128):
         rivals = same_arithmetic(precision, slots=batch, context=256)
-        ROWS[f"135m-{precision}-batch-{batch}"] = Row(SMOL, loading, rivals, batch, count=64)
+        choices = (False, True) if precision == "bf16" else GREEDY
+        ROWS[f"135m-{precision}-batch-{batch}"] = Row(SMOL, loading, rivals, batch, count=64, sampled=choices)
     for (name, model), length in itertools.product((("135m", SMOL), ("1.7b", SMOL_LARGE)), (512, 2048)):
         rivals = same_arithmetic(precision, context=2304)
         ROWS[f"{name}-{precision}-reads-{length}"] = Row(model, loading, rivals, 1, length, 1, GREEDY)
@@ -98,7 +99,7 @@ def race(args, name, show):
 
     ours = started(peers.ours, row.loading)
     for peer, options in row.peers.items():
-        if args.peer not in peer:
+        if args.peers and not any(word in peer for word in args.peers.split(",")):
             continue
         engines = {"treadle": ours, peer: started(ENGINES[peer.split()[0]], options)}
         for sampled in row.sampled:
@@ -190,7 +191,7 @@ def divergence(args):
 
 def main():
     others = {"reuse": reuse, "divergence": divergence}
-    args = arguments(__doc__, rows=[*ROWS, *others], repeats=3, peer="")
+    args = arguments(__doc__, rows=[*ROWS, *others], repeats=3, peers="")
     args.work.mkdir(parents=True, exist_ok=True)
     show = table("Work", "Choice", "Peer", "treadle", "The peer", "Faster by", "Prompts with the same tokens")
     for name in args.rows:

@@ -146,18 +146,22 @@ def large_product_rate():
 
 
 def held_out_loss(options, precision):
+    report = {"valid_first": False, "valid_every": options["steps"], "valid_tokens": 8192}
     with tempfile.TemporaryDirectory() as out:
-        return treadle.train(**options, precision=precision, out=out, sample_every=0).valid_loss
+        return treadle.train(**options, precision=precision, out=out, sample_every=0, report=report).valid_loss
 
 
 def rounding(args):
     """Held-out loss after the same run in both precisions."""
-    runs = {
-        "tiny, 400 steps": {"model": "tiny", "steps": 400},
-        **{name: {"model": MODELS[name], "steps": 20, "context": 256} for name in ("gpt2", "135m", "t5")},
-        "neo": {"model": "EleutherAI/gpt-neo-125m", "steps": 20, "context": 256},
-        "pythia": {"model": "EleutherAI/pythia-70m", "steps": 20, "context": 256},
+    tuned = {
+        "gpt2": GPT2,
+        "135m": SMOL,
+        "t5": T5["model"],
+        "neo": "EleutherAI/gpt-neo-125m",
+        "pythia": "EleutherAI/pythia-70m",
     }
+    runs = {name: {"model": model, "steps": 20, "context": 256, "batch": 2} for name, model in tuned.items()}
+    runs["tiny"] = {"model": "tiny", "steps": 400}
     data = {"data": [str(args.data / "train")], "valid": [str(args.data / "valid")], "seed": 0}
     row = table("Run", "fp32", "bf16")
     for name, options in runs.items():

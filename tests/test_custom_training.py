@@ -134,6 +134,7 @@ def test_weights_on_targets_equal_a_loss_built_on_log_probabilities(model_folder
         return losses.sum() * scale, losses.detach()
 
     options = {"model": model_folder, "data": prose_file, "objective": "span", "context": 32, "batch": 4, "seed": 0}
+    options["precision"] = "fp32"
     by_hand = trainer_for("cpu", **options)
     by_hand.loss = from_log_probs
     expected = gradients_of_a_step(by_hand)

@@ -71,6 +71,16 @@ def test_attention_in_bf16_is_near_the_exact_one_and_not_equal(width):
         assert 1e-4 < (found - expected).norm() / expected.norm() < 1e-2
 
 
+def test_attention_stays_exact_where_keys_share_a_huge_part():
+    q, k, v = normal(99, 2, 64).requires_grad_(), normal(99, 2, 64).flip(0) + 300, normal(99, 2, 64).flip(1)
+    results = []
+    for rounds in (True, False):
+        with ops.bf16_products(rounds):
+            out = ops.attend(q, k, v, [ops.Segment(0, 99, 0, 0, 99, 0, 0)], ops.AttentionOptions(1 / 8))
+        results.append([out, *torch.autograd.grad(out.square().sum(), q)])
+    assert all(map(torch.equal, *results))
+
+
 @given(sizes | many_rows, depths, sizes, storages)
 def test_an_int4_product_equals_the_matrix_that_it_stands_for(rows, inputs, outputs, storage):
     x, weight = normal(rows, inputs), ops.quantize((normal(outputs, inputs) + 3).to(storage), 4)

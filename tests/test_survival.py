@@ -22,6 +22,7 @@ batch = 4
 steps = {STEPS}
 seed = 0
 dropout = 0.1
+precision = "fp32"
 save_every = 25
 shape = {{ width = 32, layers = 2, head_width = 16, hidden = 48, vocabulary = 300 }}
 report = {{ valid_every = 60, sample_tokens = 4 }}

@@ -11,7 +11,7 @@ from numpy import float32 as f32
 from treadle.ops.attention.visibility import FIXED, Pattern, Segment, in_layout, in_reach, reach, seen_by
 from treadle.ops.noise import branch, random_word
 from treadle.ops.simd.packing import padded, small_product, transpose
-from treadle.ops.simd.scalar import HIDDEN, ONE, ZERO
+from treadle.ops.simd.scalar import HIDDEN, ONE, ZERO, row_of
 from treadle.ops.simd.softmax import softmax_gradient, softmax_step
 from treadle.runtime.jit import floats, helper, ints, keep_alive, longs, scratch
 from treadle.runtime.kernel import (
@@ -26,6 +26,9 @@ from treadle.runtime.kernel import (
 )
 
 TILE = 64
+# Pythia's and GPT-Neo's logits are small differences of huge products, which bf16 would drown. So a head stays in fp32
+# where the lengths of its queries and keys allow logits above this.
+_ROUNDED_LOGITS = 256
 
 
 class Problem(NamedTuple):
@@ -49,7 +52,7 @@ class Problem(NamedTuple):
     dropout_threshold: int
     first_token: int
     first_head: int
-    rounds: int  # whether the factors of its products are rounded to bf16
+    rounds: int  # whether the factors of its products may be rounded to bf16
 
 
 class Grads(NamedTuple):
@@ -67,6 +70,7 @@ class _Tile(NamedTuple):
     start: int
     position: int
     size: int
+    kind: int  # of its products
     room: int  # for the two factors of a product, once they are rounded
 
 
@@ -92,9 +96,36 @@ def _require_cover(problem: Problem, count: int) -> None:
 
 
 @helper
-def _tile(segment: Segment, head: int, offset: int, room: int) -> _Tile:
+def _tile(segment: Segment, head: int, offset: int, kind: int, room: int) -> _Tile:
     count = min(TILE, segment.query_count - offset)
-    return _Tile(head, segment.query_start + offset, segment.query_position + offset, count, room)
+    return _Tile(head, segment.query_start + offset, segment.query_position + offset, count, kind, room)
+
+
+@helper
+def _longest(first: int, stride: int, count: int, width: int) -> Any:
+    """The greatest length among `count` vectors."""
+    most = ZERO
+    for index in range(count):
+        vector = row_of(first, index, stride)
+        square = ZERO
+        for d in range(width):
+            square += vector[d] * vector[d]
+        most = max(most, square)
+    return np.sqrt(most)
+
+
+@helper
+def kind_of(problem: Problem, segment: Segment, head: int) -> int:
+    """The precision of one head's products in one document."""
+    if not problem.rounds:
+        return FP32
+    width = problem.width
+    q = problem.q + 4 * (segment.query_start * problem.heads + head) * width
+    k = problem.k + _key_offset(problem, segment, _tile(segment, head, 0, FP32, 0), segment.key_position)
+    bound = _longest(q, problem.heads * width, segment.query_count, width) * _longest(
+        k, width, segment.key_count, width
+    )
+    return BF16 if bound * abs(problem.scale) <= _ROUNDED_LOGITS else FP32
 
 
 @helper
@@ -105,7 +136,7 @@ def _tile_bytes(problem: Problem) -> int:
 @helper
 def _product(problem: Problem, tile: _Tile, c: Any, a: Any, b: Any, shape: Any, add: int) -> None:
     room = (tile.room, tile.room + _tile_bytes(problem))
-    small_product(BF16 if problem.rounds else FP32, c, a, b, shape, add, room)
+    small_product(tile.kind, c, a, b, shape, add, room)
 
 
 @helper
@@ -266,10 +297,14 @@ def forward_room(problem: Problem) -> int:
 
 
 @helper
-def forward_queries(problem: Problem, segment: Segment, pattern: Pattern, head: int, offset: int, room: int) -> None:
+def forward_queries(
+    problem: Problem, segment: Segment, pattern: Pattern, head: int, offset: int, kind: int, room: int
+) -> None:
     """One head of a segment's TILE queries from `offset` on."""
     size = _tile_bytes(problem)
-    _forward_tile(problem, segment, pattern, _tile(segment, head, offset, room + 5 * size), room, ints(room + 7 * size))
+    _forward_tile(
+        problem, segment, pattern, _tile(segment, head, offset, kind, room + 5 * size), room, ints(room + 7 * size)
+    )
 
 
 @helper
@@ -286,9 +321,10 @@ def attend_forward(part: Part, problem: Problem, pattern: Pattern) -> None:
     for index in range(part.rows):
         segment = _segment(problem, index)
         for head in range(problem.heads):
+            kind = kind_of(problem, segment, head)
             for offset in range(0, segment.query_count, TILE):
                 if is_dealt_to(part, task):
-                    forward_queries(problem, segment, pattern, head, offset, room)
+                    forward_queries(problem, segment, pattern, head, offset, kind, room)
                 task += 1
     keep_alive(owner)
 
@@ -372,7 +408,8 @@ def attend_backward(part: Part, problem: Problem, pattern: Pattern, grads: Grads
         segment = _segment(problem, task // problem.kv_heads)
         first_head = task % problem.kv_heads * group
         for head in range(first_head, first_head + group):
+            kind = kind_of(problem, segment, head)
             for offset in range(0, segment.query_count, TILE):
-                tile = _tile(segment, head, offset, room + 9 * _tile_bytes(problem))
+                tile = _tile(segment, head, offset, kind, room + 9 * _tile_bytes(problem))
                 _backward_tile(problem, segment, pattern, tile, own, room, keys)
     keep_alive(owner)

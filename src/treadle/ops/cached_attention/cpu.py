@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy import float32 as f32
 
-from treadle.ops.attention.cpu import TILE, Problem, forward_queries, forward_room, is_dealt_to
+from treadle.ops.attention.cpu import TILE, Problem, forward_queries, forward_room, is_dealt_to, kind_of
 from treadle.ops.attention.visibility import FIXED, Pattern, Segment, in_layout, reach
 from treadle.ops.simd.dots import dots
 from treadle.ops.simd.emitter import prefetch
@@ -174,7 +174,8 @@ def _attend_tiles(part: Part, out: int, q: Queries, cache: Cache, pattern: Patte
     room_owner, room = scratch(forward_room(problem))
     tiles = (tokens[1] + TILE - 1) // TILE
     sharing = q.heads // cache.kv_heads
-    copied = -1
+    copied = last_head = -1
+    kind = FP32
     for task in range(q.heads * tiles):
         head, tile = divmod(task, tiles)
         # A thread takes whole heads where they share out evenly, since it then copies fewer keys.
@@ -188,7 +189,10 @@ def _attend_tiles(part: Part, out: int, q: Queries, cache: Cache, pattern: Patte
                 page = _address(cache, stored, slot, copied, start)
                 _widen(copy + 4 * (start - low) * cache.width, page, stored.storage, (end - start) * cache.width)
             start = end
-        forward_queries(problem, segment, pattern, head, tile * TILE, room)
+        if head != last_head:
+            kind = kind_of(problem, segment, head)
+            last_head = head
+        forward_queries(problem, segment, pattern, head, tile * TILE, kind, room)
     keep_alive(owner)
     keep_alive(room_owner)
 

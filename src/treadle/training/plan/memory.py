@@ -21,6 +21,7 @@ from treadle.training.plan.resuming import code_of
 from treadle.training.plan.workload import Workload
 
 _LATER_IMPORTS = 130 * 2**20  # the kernels' compiler, the plotting library, and PyTorch's own late imports
+_SAMPLING = 32 * 2**20  # the recorded step and the KV cache of a sample, in huge pages
 _DEVICE_RUNTIME = 2**30
 _CPU_PASS_TOKENS = 4096  # a longer pass is no faster on a CPU
 _DEVICE_PASS_NUMBERS = 2**25  # nor on an accelerator, counting tokens times width
@@ -104,7 +105,7 @@ def _room(memory: str | None, workload: Workload, hardware: Hardware) -> tuple[i
     given = parse_size("memory", memory) if memory else 0
     if hardware.device.type == "cpu":  # the machine's processes share it
         taken = psutil.Process().memory_info().rss
-        base = taken + _LATER_IMPORTS * (2 if workload.split.divides_weights else 1)
+        base = taken + _SAMPLING + _LATER_IMPORTS * (2 if workload.split.divides_weights else 1)
         return base, (given or taken + available_memory()) // hardware.local_processes
     if hardware.device.type == "mps":
         return _DEVICE_RUNTIME, given or min(torch.mps.recommended_max_memory(), available_memory())
