@@ -14,7 +14,7 @@ from treadle import LanguageModel, TreadleError
 from treadle.completion import finish
 from treadle.model import NewTokens
 from treadle.model.pages import pages_for
-from treadle.sampling import scheduler
+from treadle.sampling import engine, scheduler
 from treadle.sampling.stepper import Stepper, uncached_hidden
 from treadle.settings.model import Experts
 
@@ -110,8 +110,10 @@ def test_a_request_that_cannot_fit_is_refused_by_the_setting_s_name(model_folder
 
 def test_an_idle_engine_gives_memory_back_and_keeps_the_last_prompt(monkeypatch):
     monkeypatch.setattr(scheduler, "_IDLE_BYTES", 0)
+    monkeypatch.setattr(engine, "_IDLE_SECONDS", 0.05)
     lm = LanguageModel(random_model(small_config()), None)
     peak = watched(lm, [lm.stream(STORY[i : i + 200], max_tokens=9) for i in range(40)])[:, 0].max()
+    lm.engine._idle_timer.join()
     cache = lm.engine._cache
     assert cache.used_bytes == cache.bytes_for(pages_for(209))
     assert cache.held_bytes == cache.used_bytes + cache.bytes_for(1) < peak / 10

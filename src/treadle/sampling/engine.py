@@ -1,6 +1,7 @@
 """Continuous batching: requests join and leave between steps, and each gets the tokens that it would alone."""
 
 import threading
+import weakref
 
 import torch
 
@@ -22,6 +23,7 @@ _SHORT_PROMPTS = 16  # this many never wait behind a long one
 # Past this many rows a step is bound by arithmetic, so more would only take memory.
 _CPU_ROWS = 256
 _ACCELERATOR_ROWS = 1024
+_IDLE_SECONDS = 5  # before memory is given back; taking it again would cost the next batch a tenth of its time
 _Rows = dict[Request, list[NewTokens]]  # one row for each request, or one for each of its beams
 
 
@@ -33,6 +35,7 @@ class Engine:
         self._turn = threading.Lock()
         self._watch: ModelWatch | None = None
         self._has_new_requests = False
+        self._idle_timer: threading.Timer | None = None
         self._speculator: Speculator | None = None
         self._cache = model.new_cache()
         most_rows = _CPU_ROWS if model.device.type == "cpu" else _ACCELERATOR_ROWS
@@ -60,6 +63,13 @@ class Engine:
                 self._start_afresh()
                 raise
 
+    def give_memory_back(self) -> None:
+        """If nothing is running, keep only the most recent texts."""
+        with self._turn, torch.no_grad():
+            if self._scheduler.has_memory_to_give_back:
+                self._scheduler.give_memory_back()
+                self._drop_outdated_graphs()
+
     def _usual_budget(self) -> int:
         """A quarter of the memory that is free, and at least enough for one text that fills the context."""
         pages = pages_for(self.model.config.context) + 2
@@ -85,6 +95,9 @@ class Engine:
 
     def _step(self) -> None:
         compile_all_on_first_use(self.model.device)
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
         scheduler = self._scheduler
         scheduler.retire()
         if has_global_hooks():  # these reach even a model that nobody else holds
@@ -125,6 +138,13 @@ class Engine:
         elif not (may_guess and self._speculator and self._speculator.step(list(decoding))):
             self._feed(decoding | short)
         scheduler.retire()
+        self._drop_outdated_graphs()
+        if scheduler.has_memory_to_give_back:
+            self._idle_timer = threading.Timer(_IDLE_SECONDS, _give_memory_back, [weakref.ref(self)])
+            self._idle_timer.daemon = True
+            self._idle_timer.start()
+
+    def _drop_outdated_graphs(self) -> None:
         self._stepper.drop_outdated_graphs()
         if self._speculator:
             self._speculator.drop_outdated_graphs()
@@ -153,6 +173,12 @@ class Engine:
                 search.advance(logits[end - len(own) : end])
             else:
                 request.advance(logits[end - 1])
+
+
+def _give_memory_back(reference: "weakref.ref[Engine]") -> None:
+    """The reference is weak, so that a timer does not keep a model alive."""
+    if engine := reference():
+        engine.give_memory_back()
 
 
 def _within_budget(unread: dict[Request, NewTokens], budget: int) -> tuple[_Rows, _Rows]:

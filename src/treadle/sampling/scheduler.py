@@ -106,10 +106,15 @@ class Scheduler:
             self.running = [request for request in self.running if request not in finished]
             for request in finished:
                 self._leave(request)
-        if finished and not self.running and not self.waiting:
-            while self._cache.used_bytes > _IDLE_BYTES and self._slots.evict(keep=1):
-                pass
-            self._cache.shrink(_IDLE_BYTES)
+
+    @property
+    def has_memory_to_give_back(self) -> bool:
+        return not self.running and not self.waiting and self._cache.held_bytes > _IDLE_BYTES
+
+    def give_memory_back(self) -> None:
+        while self._cache.used_bytes > _IDLE_BYTES and self._slots.evict(keep=1):
+            pass
+        self._cache.shrink(_IDLE_BYTES)
 
     def _leave(self, request: Request) -> None:
         if search := self.searches.pop(request, None):
