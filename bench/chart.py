@@ -14,7 +14,7 @@ def main():
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "treadle", "font.family": "sans-serif"})
     figure, axes = plt.subplots(figsize=(8.5, 0.32 * len(rows) + 0.7), layout="constrained")
     bars = axes.barh(names, ratios, color=["#4c9a6a" if name.startswith("H100") else "#3b6ea5" for name in names])
-    axes.bar_label(bars, fmt="%.1fx", padding=3)
+    axes.bar_label(bars, fmt="%gx", padding=3)
     axes.axvline(1, color="#333333", linewidth=1, linestyle="--")
     axes.set(xlabel="Speed, where the fastest peer is 1", xlim=(0, 1.12 * max(ratios)))
     axes.invert_yaxis()

@@ -124,6 +124,7 @@ def test_bf16_is_the_default_where_the_processor_has_it_and_a_resumed_run_keeps_
         return json.loads((Path(train(out, **changes)) / "run.json").read_text())["settings"]["precision"]
 
     assert precision_of("usual", precision=None) == ("bf16" if HAS_BF16 else "fp32")
+    assert precision_of("like Neo", precision=None, shape={**SMALL_SHAPE, "scale_attention": False}) == "fp32"
     assert precision_of("exact", steps=2) == precision_of("exact", steps=4, precision=None) == "fp32"
 
 

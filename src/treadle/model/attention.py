@@ -24,7 +24,7 @@ class Attention(nn.Module):
             config.width, inner, bias, 1.0 if config.scale_attention else config.head_width**-0.5
         )
         self.key = Linear.opening(config.width, kv_inner, bias)
-        self.value = Linear.opening(config.width, kv_inner, bias, is_sensitive=True)
+        self.value = Linear.opening(config.width, kv_inner, bias)
         self.out = Linear.closing(inner, config.width, "attention_out" in config.biases, layer.norms_output)
         self.query_norm = Norm(config, config.head_width, "partial") if config.qk_norm else None
         self.key_norm = Norm(config, config.head_width, "partial") if config.qk_norm else None

@@ -36,7 +36,6 @@ class ParameterSpec(NamedTuple):
     split: TensorSplit = "replicated"
     std: float = 0.0  # of its random initial values
     mean: float = 0.0
-    is_sensitive: bool = False  # to rounding
     # `Transformer.specs` fills these in.
     shape: torch.Size = torch.Size()
     in_block: bool = False
@@ -82,11 +81,9 @@ class Linear(Weighted):
             self.declare("bias", (outputs,), ParameterSpec("bias", "rows" if spec.split == "rows" else "first_only"))
 
     @staticmethod
-    def opening(inputs: int, outputs: int, bias: bool, gain: float = 1.0, is_sensitive: bool = False) -> "Linear":
+    def opening(inputs: int, outputs: int, bias: bool, gain: float = 1.0) -> "Linear":
         """A sublayer's first projection, which is column-parallel in Megatron's terms."""
-        return Linear(
-            inputs, outputs, ParameterSpec("projection", "rows", inputs**-0.5 * gain, is_sensitive=is_sensitive), bias
-        )
+        return Linear(inputs, outputs, ParameterSpec("projection", "rows", inputs**-0.5 * gain), bias)
 
     @staticmethod
     def closing(inputs: int, outputs: int, bias: bool, is_normed: bool) -> "Linear":

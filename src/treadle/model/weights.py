@@ -58,8 +58,8 @@ def weights_in(model: nn.Module) -> list[Tensor | ops.Quantized]:
 
 
 def quantized(weight: Tensor, spec: ParameterSpec, bits: Bits) -> ops.Quantized:
-    """Rounding to 4 bits harms some matrices far more than their size would say, and those keep 8."""
-    return ops.quantize(weight, 8 if spec.role == "vocabulary" or spec.is_sensitive else bits)
+    """The embedding and the head keep 8 bits, since their errors reach the logits directly."""
+    return ops.quantize(weight, 8 if spec.role == "vocabulary" else bits)
 
 
 def draft_of(model: Transformer, bits: Bits) -> Transformer:

@@ -52,7 +52,9 @@ def plan_memory(
     asked = job.settings
     on_cpu = hardware.device.type == "cpu"
     is_faster = hardware.has_bf16 and not (on_cpu and (asked.plan.padded or asked.plan.compile))
-    precision = asked.precision or ("bf16" if is_faster and not was_fp32 else "fp32")
+    # GPT-Neo, the decoder that does not scale its attention, ends a short fine-tune up to 0.02 worse in bf16.
+    is_harmed = on_cpu and not (workload.config.scale_attention or workload.config.has_encoder)
+    precision = asked.precision or ("bf16" if is_faster and not (is_harmed or was_fp32) else "fp32")
     fuses_attention = hardware.compiles and precision == "bf16" and is_usual_head(workload.config.head_width)
     # The kernels cannot run a mask, so a changed model is planned for as if it ran on the reference.
     is_changed = "model" in code_of(job)
